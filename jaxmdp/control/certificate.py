@@ -1,0 +1,65 @@
+"""How far a search's values can be from V*, and which actions it cannot tell from the best."""
+
+import jax.numpy as jnp
+from jax import lax
+
+from jaxmdp.control.search import Control, Progress
+from jaxmdp.evaluation.problem import average
+from jaxmdp.linalg.bounds import SAFETY, accumulate, advantage_noise
+from jaxmdp.linalg.system import ROUNDING
+from jaxmdp.support.arrays import max_norm
+from jaxmdp.support.batch import any_in_batch
+from jaxmdp.support.types import ActionMask, PerAction, Scalar
+
+_MIXING_STEPS = 1e3
+"""Two states' errors are taken to differ by at most this many residuals, when judging ties."""
+
+
+def certify(control: Control, progress: Progress) -> tuple[Scalar, ActionMask]:
+    """The error bound and the optimal actions."""
+    chooser, stopping, discount = control.chooser, control.stopping, control.discount
+    advantages, size = progress.advantages, max_norm(progress.values)
+    epsilon = jnp.asarray(stopping.epsilon)
+    noise = advantage_noise(control.kernel, control.rewards, discount, progress.values, epsilon)
+    if chooser.temperature is not None:
+        noise += (epsilon + ROUNDING) * chooser.temperature * (1 + jnp.log(noise.shape[1]))
+    # The advantages are those of the values before their last rounding.
+    rounding = 2 * epsilon * size
+    highest, lowest = chooser.best(advantages + noise), chooser.best(advantages - noise)
+    rough = jnp.maximum(highest.max(), -lowest.min()) / discount.complement
+    rough = jnp.where(discount.is_one, jnp.inf, rough)
+
+    bound = rough
+    if stopping.may_need_tight_bound(discount):
+        is_loose = progress.settled & (SAFETY * rough + rounding > stopping.target(size))
+        tight = lax.cond(
+            any_in_batch(is_loose), lambda: _tight_bound(control, progress, noise), lambda: rough
+        )
+        bound = jnp.where(is_loose, jnp.fmin(rough, tight), rough)
+
+    best = chooser.masked(advantages).max(axis=1, keepdims=True)
+    residual = max_norm(chooser.best(advantages))
+    doubt = residual * jnp.minimum(2 / discount.complement, _MIXING_STEPS) + ROUNDING * jnp.where(
+        discount.is_one, 32 * size, 0
+    )
+    best_noise = jnp.where(chooser.masked(advantages) == best, noise, 0).max(axis=1, keepdims=True)
+    doubt = jnp.where(progress.settled, doubt, 0)
+    return SAFETY * bound + rounding, chooser.legal & (
+        advantages + noise + best_noise + doubt >= best
+    )
+
+
+def _tight_bound(control: Control, progress: Progress, noise: PerAction) -> Scalar:
+    """V* is at least the policy's own values, and at most any vector that no backup raises."""
+    chooser, discount, policy = control.chooser, control.discount, progress.policy
+    shortfall = chooser.earned(progress.advantages, policy)
+    error, doubt, lifetime = accumulate(
+        control.system(policy), shortfall, average(policy, noise), jnp.ones_like(shortfall)
+    )
+    above = error + 1.25 * doubt
+    excess = jnp.maximum(
+        chooser.best(control.advantages(progress.advantages + noise, above)).max(), 0
+    )
+    # At γ = 1 nothing bounds every policy's lifetime, so the excess is charged for this one's.
+    steps = jnp.where(discount.is_one, 1 + lifetime.max(), 1 / discount.complement)
+    return (jnp.abs(error) + 1.25 * doubt).max() + excess * steps

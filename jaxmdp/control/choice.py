@@ -1,0 +1,69 @@
+"""How an agent chooses from a table of action values: the best, or by a softmax."""
+
+import jax
+import jax.numpy as jnp
+from jax.scipy.special import entr
+
+from jaxmdp.evaluation.problem import average
+from jaxmdp.model import Model
+from jaxmdp.model.policy import even_over
+from jaxmdp.support.types import ActionMask, PerAction, PerState, Policy, Scalar, StateMask, pytree
+from jaxmdp.transitions.kernel import reduce_last
+
+
+@pytree
+class Chooser:
+    """Without a temperature its policies are actions (S,); with one, probabilities (S, A)."""
+
+    legal: ActionMask
+    terminal: StateMask
+    temperature: Scalar | None
+
+    @classmethod
+    def of(cls, model: Model, temperature: Scalar | None) -> "Chooser":
+        return cls(model.action_mask, model.terminal, temperature)
+
+    def masked(self, table: PerAction) -> PerAction:
+        return jnp.where(self.legal, table, -jnp.inf)
+
+    def best(self, table: PerAction) -> PerState:
+        """The value of choosing well. A terminal state earns no entropy."""
+        largest = reduce_last(self.masked(table), "max")
+        if self.temperature is None:
+            return largest
+        peak = jax.lax.stop_gradient(largest)
+        soft = peak + self.temperature * jax.nn.logsumexp(
+            self._logits(table - peak[:, None]), axis=1
+        )
+        return jnp.where(self.terminal, largest, soft)
+
+    def choose(self, table: PerAction) -> Policy:
+        if self.temperature is None:
+            return self.masked(table).argmax(axis=1).astype(jnp.int32)
+        return jax.nn.softmax(self._logits(table), axis=1)
+
+    def log_policy(self, table: PerAction) -> PerAction:
+        """The logarithm of the soft policy, which stays finite where the policy underflows."""
+        return self.masked(jax.nn.log_softmax(self._logits(table), axis=1))
+
+    def improve(self, table: PerAction, policy: Policy, margin: Scalar) -> Policy:
+        """`choose`, except that a hard choice changes only for a gain of more than `margin`."""
+        if self.temperature is not None:
+            return self.choose(table)
+        return jnp.where(
+            self.best(table) > average(policy, table) + margin, self.choose(table), policy
+        )
+
+    def earned(self, table: PerAction, policy: Policy) -> PerState:
+        """The value of following `policy` for one step, entropy included."""
+        if self.temperature is None:
+            return average(policy, table)
+        entropy = jnp.where(self.terminal, 0, entr(policy).sum(axis=1))
+        return average(policy, table) + self.temperature * entropy
+
+    def uniform(self) -> PerAction:
+        return even_over(self.legal)
+
+    def _logits(self, table: PerAction) -> PerAction:
+        assert self.temperature is not None
+        return self.masked(table / self.temperature)

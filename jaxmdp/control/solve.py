@@ -1,0 +1,229 @@
+"""Optimal values and policies."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxmdp.control.certificate import certify
+from jaxmdp.control.choice import Chooser
+from jaxmdp.control.implicit import differentiable
+from jaxmdp.control.induction import backward_induction
+from jaxmdp.control.search import METHODS, Control, first_policy, search
+from jaxmdp.control.solution import Solution, policy_tables
+from jaxmdp.evaluation.problem import never_ends, numerical_failure
+from jaxmdp.evaluation.stopping import Stopping, read_positive
+from jaxmdp.linalg import Discount
+from jaxmdp.model import MDP, Model, read_gamma
+from jaxmdp.model.process import check_model, in_default_float
+from jaxmdp.support.arrays import is_traced
+from jaxmdp.support.checks import check_choice, check_count, check_fits, has_failed, poison
+from jaxmdp.support.progress import progress_bar
+from jaxmdp.support.types import (
+    ActionMask,
+    Count,
+    Flag,
+    Input,
+    PerAction,
+    PerState,
+    Policy,
+    Scalar,
+    pytree,
+    static,
+)
+from jaxmdp.support.wide import widely
+
+_STAGE_WORK = 2**30
+"""An eager search returns to Python after about this many transitions' worth of backups."""
+_BACKUPS_PER_SOLVE = 8
+_CHUNK_ENTRIES = 2**15
+
+
+def solve(
+    mdp: MDP,
+    gamma: Input,
+    *,
+    method: str = "auto",
+    temperature: Input = None,
+    horizon: int | None = None,
+    tol: Input = None,
+    max_steps: Input = None,
+) -> Solution:
+    """V*(s) = max_a (r(s, a) + γ Σ_s' P(s' | s, a) V*(s')), with Q* and an optimal policy.
+
+    Args:
+        method: "value_iteration", "policy_iteration", or "auto", which is policy iteration that
+            evaluates only roughly while the policy is changing.
+        temperature: τ > 0 makes the max a soft one, τ log Σ_a exp(Q(s, a) / τ).
+        horizon: the number of decisions, solved by backward induction whatever the method.
+        tol: the largest true error allowed in the values.
+        max_steps: if these run out, the last iterate comes back with `converged` false.
+
+    >>> import jaxmdp as jm
+    >>> solution = jm.solve(jm.MDP([[[1, 0], [0, 1]]] * 2, [[1, 2], [0, 3]]), 0.5)
+    >>> solution.values.tolist(), solution.actions.tolist()
+    ([5.0, 6.0], [1, 1])
+    """
+    check_model(mdp, needs_actions=True)
+    check_choice(method, "method", METHODS)
+    if horizon is not None:
+        horizon = check_count(horizon, "horizon")
+        check_fits(
+            "The tables of a solution", (4, horizon, *mdp.kernel.shape), 8, "Use a shorter horizon."
+        )
+        if max_steps is not None:
+            raise ValueError(
+                "max_steps does not apply with a horizon, which sets the steps itself."
+            )
+    if temperature is not None:
+        temperature = read_positive(temperature, "temperature")
+    stopping = Stopping.read(tol, max_steps)
+    request = _Request(
+        in_default_float(mdp), read_gamma(gamma), temperature, stopping, method, horizon
+    )
+
+    solution, stage = (
+        _solve(request, None, None)
+        if is_traced(request) or horizon is not None
+        else _solve_in_stages(request)
+    )
+    if has_failed(solution.error_bound):
+        if stage.endless_state >= 0 and mdp.is_valid:
+            consequence = "the best total reward has no finite value"
+            raise never_ends(mdp, int(stage.endless_state), consequence)
+        raise stopping.failure(
+            stage.bound, stage.steps, request.control().step_limit
+        ) or numerical_failure(mdp)
+    return solution
+
+
+@pytree
+class _Request:
+    model: Model
+    discount: Discount
+    temperature: Scalar | None
+    stopping: Stopping
+    method: str = static()
+    horizon: int | None = static()
+
+    @property
+    def is_valid(self) -> Flag:
+        is_warm = True if self.temperature is None else self.temperature > 0
+        return self.model.is_valid & self.discount.is_valid & self.stopping.is_valid & is_warm
+
+    def control(self) -> Control:
+        model = self.model
+        rewards = poison(model.parts.rewards, self.is_valid)
+        chooser = Chooser.of(model, self.temperature)
+        return Control(
+            model.kernel, rewards, self.discount.checked(), chooser, self.stopping, self.method
+        )
+
+
+class _Stage(NamedTuple):
+    """Where a search stands: enough to go on from, or to say why it failed."""
+
+    values: PerState
+    remainder: PerState
+    """What rounding `values` to the caller's float took from them."""
+    policy: Policy
+    steps: Count
+    endless_state: Count
+    bound: Scalar
+    is_over: Flag
+
+
+def _solve_in_stages(request: _Request) -> tuple[Solution, _Stage]:
+    """Return to Python now and then, to show progress and to let an interrupt through."""
+    work = max(request.model.kernel.size, 2**10) * (
+        1 if request.method == "value_iteration" else _BACKUPS_PER_SOLVE
+    )
+    budget = max(4, _STAGE_WORK // work)
+    solution, stage = _solve(request, None, budget)
+    if is_traced(stage):
+        return _solve(request, None, None)
+    if not stage.is_over:
+        with progress_bar("solve") as bar:
+            while not stage.is_over:
+                bar.set_postfix_str(f"error bound {float(stage.bound):.2g}", refresh=False)
+                bar.update(int(stage.steps) - bar.n)
+                del solution
+                solution, stage = _solve(request, stage, budget)
+    return solution, stage
+
+
+@jax.jit
+def _solve(
+    request: _Request, start: _Stage | None, budget: Count | None
+) -> tuple[Solution, _Stage]:
+    control = request.control()
+    if request.horizon is not None:
+        solution = backward_induction(control, request.horizon)
+        usable = solution.converged
+        stage = _Stage(None, None, None, jnp.int32(0), jnp.int32(-1), solution.error_bound, usable)  # type: ignore[arg-type]
+    else:
+        chunk = max(1, _CHUNK_ENTRIES // control.kernel.size)
+        stage, advantages, optimal, converged, usable = widely(
+            _search, control, start, budget, chunk=chunk
+        )
+        actions = (
+            stage.policy
+            if request.temperature is None
+            else stage.policy.argmax(axis=1).astype(jnp.int32)
+        )
+        values, advantages = differentiable((stage.values, advantages), actions, control)
+        policy, log_policy = policy_tables(control.chooser, advantages, actions)
+        action_values = control.chooser.masked(values[:, None] + advantages)
+        solution = Solution(
+            values,
+            action_values,
+            policy,
+            actions,
+            optimal,
+            log_policy,
+            stage.bound,
+            converged,
+            stage.steps,
+        )
+    usable &= request.is_valid & jnp.isfinite(solution.values).all()
+    return poison(solution, usable)._replace(steps=solution.steps), lax.stop_gradient(stage)
+
+
+def _search(
+    control: Control, start: _Stage | None, budget: Count | None
+) -> tuple[_Stage, PerAction, ActionMask, Flag, Flag]:
+    if start is None:
+        values, policy, steps = (
+            jnp.zeros(control.kernel.shape[0]),
+            first_policy(control),
+            jnp.int32(0),
+        )
+    else:
+        values, policy, steps = start.values + start.remainder, start.policy, start.steps
+    limit = control.stopping.limit(control.step_limit)
+    until = (
+        limit if budget is None else steps + jnp.minimum(limit - steps, budget.astype(jnp.int32))
+    )
+    progress = search(control, values, policy, steps, until)
+    bound, optimal = certify(control, progress)
+    converged, usable = control.stopping.verdict(bound, progress.settled, progress.steps)
+
+    is_over = (
+        progress.settled
+        | (progress.steps < until)
+        | (progress.steps >= limit)
+        | (progress.endless_state >= 0)
+    )
+    remainder = progress.values - progress.values.astype(control.stopping.dtype).astype(float)
+    stage = _Stage(
+        progress.values,
+        remainder,
+        progress.policy,
+        progress.steps,
+        progress.endless_state,
+        bound,
+        is_over,
+    )
+    advantages = jnp.where(control.chooser.terminal[:, None], 0, progress.advantages)
+    return stage, advantages, optimal, converged, usable & (progress.endless_state < 0)

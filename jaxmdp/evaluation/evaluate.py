@@ -1,0 +1,228 @@
+"""Policy evaluation by a method of the caller's choice, with a bound on the true error."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+from jaxmdp.evaluation.problem import Problem, average
+from jaxmdp.evaluation.stopping import MOST_BACKUPS, Stopping
+from jaxmdp.linalg import System, bicgstab, solve
+from jaxmdp.linalg.bounds import SAFETY, accumulate, advantage_noise, advantages_of
+from jaxmdp.linalg.refinement import solve_directly
+from jaxmdp.linalg.solve import TOLERANCE
+from jaxmdp.linalg.system import ROUNDING, Equation
+from jaxmdp.model import Model
+from jaxmdp.support.arrays import default_float, max_norm
+from jaxmdp.support.batch import any_in_batch
+from jaxmdp.support.checks import check_choice, check_count, check_fits, has_failed, poison
+from jaxmdp.support.derivatives import with_derivative
+from jaxmdp.support.summary import summarize
+from jaxmdp.support.types import (
+    Count,
+    Flag,
+    Input,
+    PerAction,
+    PerState,
+    Scalar,
+    StateMask,
+    pytree,
+    static,
+)
+from jaxmdp.support.wide import widely
+
+_STEP_LIMITS = {"auto": 3, "direct": 3, "iterative": MOST_BACKUPS, "krylov": 40}
+
+
+class Evaluation(NamedTuple):
+    values: PerState
+    error_bound: Scalar
+    """Never below max|values − V|."""
+    converged: Flag
+    steps: Count
+    history: Float[Array, "history"]
+    """The largest change in any value at each of the first steps, and NaN for steps not taken."""
+
+    __repr__ = summarize
+
+
+def evaluate(
+    model: Model,
+    gamma: Input,
+    policy: Input = None,
+    *,
+    method: str = "auto",
+    tol: Input = None,
+    max_steps: Input = None,
+    history: int = 0,
+) -> Evaluation:
+    """Solve V = r + γPV, and say how far the answer can be from the truth.
+
+    Args:
+        method: what one step is. "auto" is the solve that `values` uses, "direct" a dense LU solve,
+            "iterative" one plain backup from zero, and "krylov" a round of BiCGSTAB, each twice as
+            long as the last.
+        tol: the largest true error allowed. By default 1e-9 of max|V| in float64 and 1e-6 in
+            float32, or as close as rounding permits.
+        max_steps: if these run out, the last iterate comes back with `converged` false.
+        history: for how many steps to record the change.
+
+    Whatever the method, the derivatives of `values` are those of the exact solution.
+
+    >>> import jaxmdp as jm
+    >>> result = jm.evaluate(jm.MRP([[1.0]], [1]), 0.5, method="iterative", history=3)
+    >>> result.history.tolist(), bool(result.converged)
+    ([1.0, 0.5, 0.25], True)
+    """
+    check_choice(method, "method", _STEP_LIMITS)
+    problem = Problem.read(model, gamma, policy)
+    if method == "direct" and not model.kernel.is_dense:
+        check_fits(
+            "A dense matrix", (3, model.num_states, model.num_states), 8, 'Use method="auto".'
+        )
+    stopping = Stopping.read(tol, max_steps)
+    result, best_bound = _evaluate(
+        problem, stopping, _Settings(method, check_count(history, "history"))
+    )
+    if has_failed(result.values):
+        raise stopping.failure(best_bound, result.steps, _STEP_LIMITS[method]) or problem.failure()
+    return result
+
+
+@pytree
+class _Settings:
+    method: str = static()
+    history: int = static()
+
+
+@jax.jit
+def _evaluate(
+    problem: Problem, stopping: Stopping, settings: _Settings
+) -> tuple[Evaluation, Scalar]:
+    evaluator, model = problem.prepare(), problem.model
+    arguments = evaluator.system, model.parts.rewards, model.terminal, stopping, settings
+    result, usable = widely(_run, *arguments)
+    usable &= evaluator.valid & stopping.is_valid & jnp.isfinite(result.values).all()
+    values = with_derivative(result.values, evaluator.values())
+    checked = poison(result._replace(values=values), usable)
+    return checked._replace(steps=result.steps), result.error_bound
+
+
+class _State(NamedTuple):
+    values: PerState
+    residual: PerState
+    ceiling: Scalar
+    """What the residual would be at most without rounding, which can keep it from falling."""
+    steps: Count
+    history: Float[Array, "history"]
+
+
+def _run(
+    system: System, rewards: PerAction, terminal: StateMask, stopping: Stopping, settings: _Settings
+) -> tuple[Evaluation, Flag]:
+    method, discount = settings.method, system.discount
+    equation = Equation.of(system, average(system.policy, rewards), TOLERANCE[default_float()])
+    state_rewards = average(system.policy, rewards)
+    is_finite = ~(system.excluded & (state_rewards != 0)).any()
+    if method == "iterative":
+        equation = replace(equation, excluded=None, rhs=state_rewards)
+    lifetime = jnp.where(is_finite, _lifetime(system), jnp.inf)
+    correction = _corrector(method, system, equation)
+    limit = stopping.limit(_STEP_LIMITS[method])
+    # Only backups mean anything for a chain that never ends, and only as many as were asked for.
+    may_start = is_finite | (method == "iterative" and stopping.max_steps is not None)
+
+    def advance(state: _State) -> _State:
+        change = correction(state.residual, state.steps)
+        values = jnp.where(terminal, 0, state.values + change)
+        residual = equation.residual(values)
+        if method == "iterative":
+            ceiling = jnp.minimum(discount.gamma * state.ceiling, max_norm(residual))
+        else:
+            ceiling = jnp.where((method != "krylov") & (state.steps >= 1), 0, max_norm(residual))
+        history = (
+            state.history.at[state.steps].set(max_norm(change), mode="drop")
+            if settings.history
+            else state.history
+        )
+        return _State(values, residual, ceiling, state.steps + 1, history)
+
+    def has_settled(state: _State) -> Flag:
+        size = max_norm(state.values)
+        is_close = lifetime * max_norm(state.residual) <= stopping.target(size) / 2
+        return is_finite & (is_close | (state.ceiling <= ROUNDING * size))
+
+    def unfinished(state: _State) -> Flag:
+        return may_start & ~has_settled(state) & (state.steps < limit) & jnp.isfinite(state.ceiling)
+
+    no_history = jnp.full(settings.history, jnp.nan)
+    start = _State(
+        jnp.zeros_like(state_rewards),
+        equation.rhs,
+        max_norm(equation.rhs),
+        jnp.int32(0),
+        no_history,
+    )
+    end = lax.while_loop(unfinished, advance, start)
+    settled = has_settled(end)
+    bound = _error_bound(system, rewards, end.values, lifetime, stopping, settled)
+    converged, usable = stopping.verdict(bound, settled, end.steps)
+    return Evaluation(end.values, bound, converged, end.steps, end.history), usable & may_start
+
+
+def _corrector(
+    method: str, system: System, equation: Equation
+) -> Callable[[PerState, Count], PerState]:
+    def krylov_round(residual: PerState, steps: Count) -> PerState:
+        length = jnp.int32(4) << jnp.minimum(steps, 16)
+        return bicgstab.correct(equation, residual, jnp.zeros(()), only_round=length)[0]
+
+    correctors: dict[str, Any] = {
+        "auto": lambda residual, _: solve(system, residual),
+        "direct": lambda residual, _: solve_directly(replace(equation, rhs=residual)),
+        "iterative": lambda residual, _: residual,
+        "krylov": krylov_round,
+    }
+    return correctors[method]
+
+
+def _lifetime(system: System) -> Scalar:
+    """The most that a residual of 1 in every state can add up to."""
+    discount = system.discount
+    if not discount.near_one:
+        return 1 / discount.complement
+    return lax.cond(
+        any_in_batch(discount.is_one),
+        lambda: jnp.maximum(solve(system, jnp.ones(system.kernel.shape[0])).max(), 1),
+        lambda: 1 / discount.complement,
+    )
+
+
+def _error_bound(
+    system: System,
+    rewards: PerAction,
+    values: PerState,
+    lifetime: Scalar,
+    stopping: Stopping,
+    settled: Flag,
+) -> Scalar:
+    """The error is the discounted total of the residual, give or take that of its rounding."""
+    terms = system.kernel, rewards, system.discount, values
+    residual = average(system.policy, advantages_of(*terms))
+    noise = average(system.policy, advantage_noise(*terms, jnp.asarray(stopping.epsilon)))
+    rough = (jnp.abs(residual) + noise).max() * lifetime
+
+    def tight() -> Scalar:
+        error, doubt = accumulate(system, residual, noise)
+        return jnp.where(settled, jnp.fmin(rough, (jnp.abs(error) + doubt).max()), rough)
+
+    size = max_norm(values)
+    bound = rough
+    if stopping.may_need_tight_bound(system.discount):
+        is_loose = settled & (SAFETY * rough + stopping.epsilon * size > stopping.target(size))
+        bound = lax.cond(any_in_batch(is_loose), tight, lambda: rough)
+    return SAFETY * bound + stopping.epsilon * size

@@ -1,0 +1,33 @@
+"""The reward process that a policy makes of a decision process."""
+
+import jax
+import jax.numpy as jnp
+
+from jaxmdp.evaluation.problem import Problem
+from jaxmdp.model import MDP, MRP
+from jaxmdp.model.labels import Labels
+from jaxmdp.model.parts import Parts
+from jaxmdp.support.arrays import is_integer
+from jaxmdp.support.types import Input
+
+
+def induced_mrp(mdp: MDP, policy: Input) -> MRP:
+    """The MRP with P(s' | s) = Σ_a π(a | s) P(s' | s, a), and the rewards averaged likewise.
+
+    It is stored as the MDP is: a sparse or function model stays one.
+    """
+    problem = Problem.read(mdp, 0.0, policy, needs_actions=True)
+    parts = _induce(problem)
+    problem.verified(parts.rewards)
+    return MRP.of(parts, Labels(mdp.state_labels, None, mdp.time_limit))
+
+
+@jax.jit
+def _induce(problem: Problem) -> Parts:
+    evaluator, parts = problem.prepare(), problem.model.parts
+    if is_integer(evaluator.policy):
+        kernel = parts.kernel.weighted(evaluator.policy).kernel
+    else:
+        kernel = parts.kernel.merge(evaluator.probabilities)
+    rewards = evaluator.finish(evaluator.rewards)[:, None]
+    return Parts(kernel, rewards, None, parts.initial, parts.terminal, jnp.ones_like(rewards))

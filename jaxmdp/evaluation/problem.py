@@ -1,0 +1,174 @@
+"""A model, a γ and a policy: read once at the door of each function, and checked again inside."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array
+
+from jaxmdp.linalg import Discount, System, solve
+from jaxmdp.model import Model, read_gamma
+from jaxmdp.model.policy import probabilities_of, read_policy, standardize
+from jaxmdp.model.process import check_model, in_default_float
+from jaxmdp.support.arrays import default_float, is_integer
+from jaxmdp.support.batch import any_in_batch
+from jaxmdp.support.checks import ConvergenceError, check_count, has_failed, poison
+from jaxmdp.support.types import Flag, Input, PerAction, PerState, Policy, StateMask, pytree, static
+from jaxmdp.transitions.graph import reachable
+from jaxmdp.transitions.kernel import reduce_last
+
+T = TypeVar("T")
+
+
+@pytree
+class Problem:
+    """The arguments of a call, with their shapes and any concrete values checked."""
+
+    model: Model
+    discount: Discount
+    policy: Any
+    horizon: int | None = static(default=None)
+    is_timed: bool = static(default=False)
+    """Whether the policy has a time axis."""
+
+    @classmethod
+    def read(
+        cls,
+        model: Model,
+        gamma: Input,
+        policy: Input,
+        horizon: int | None = None,
+        *,
+        needs_actions: bool = False,
+    ) -> "Problem":
+        check_model(model, needs_actions=needs_actions)
+        horizon = None if horizon is None else check_count(horizon, "horizon")
+        discount = read_gamma(gamma)
+        policy, is_timed = read_policy(model, policy, horizon)
+        return cls(in_default_float(model), discount, policy, horizon, is_timed)
+
+    def prepare(self) -> "Evaluator":
+        """The first step of every jitted function."""
+        if self.is_timed:
+            policy, each_valid = jax.vmap(standardize, (None, 0))(self.model, self.policy)
+            valid = each_valid.all()
+        else:
+            policy, valid = standardize(self.model, self.policy)
+        valid &= self.model.is_valid & self.discount.is_valid
+        return Evaluator(self.model, self.discount.checked(), policy, valid)
+
+    def verified(self, result: Array, *, visits_from: Input = None) -> Array:
+        """`result`, unless it is concrete and NaN: then the error that says why.
+
+        If the result counts visits rather than rewards, `visits_from` is where they start.
+        """
+        if has_failed(result):
+            raise self.failure(visits_from)
+        return result
+
+    def failure(self, visits_from: Input = None) -> ValueError:
+        if self.discount.complement == 0 and self.horizon is None and self.model.is_valid:
+            endless = np.asarray(_endless(self, visits_from))
+            if endless.any():
+                return never_ends(
+                    self.model,
+                    int(endless.argmax()),
+                    "its expected visits are infinite"
+                    if visits_from is not None
+                    else "the total reward has no finite value",
+                )
+        return numerical_failure(self.model)
+
+
+def never_ends(model: Model, state: int, consequence: str) -> ConvergenceError:
+    return ConvergenceError(
+        f"At gamma = 1, {model.labels.state(state)} never ends: once there, the process returns to it "
+        f"for ever, so {consequence}. Use gamma < 1, pass a horizon, mark where episodes end as terminal, "
+        "or use jaxmdp.average_reward for the reward per step."
+    )
+
+
+def numerical_failure(model: Model) -> ValueError:
+    if not model.is_valid:
+        return ValueError(
+            "The model's rewards are NaN, which marks bad input to a constructor under jit, vmap or "
+            "grad. Build it from concrete arrays to see what is wrong."
+        )
+    return ConvergenceError(
+        f"The result overflows {default_float()}, or the chain mixes too slowly for the solver to "
+        "certify it. Scale the rewards down, or move gamma further from 1."
+    )
+
+
+@jax.jit
+def _endless(problem: Problem, visits_from: PerState | None) -> StateMask:
+    evaluator = problem.prepare()
+    return (
+        evaluator.pays_for_ever
+        if visits_from is None
+        else evaluator.visited_for_ever(visits_from > 0)
+    )
+
+
+@dataclass(frozen=True)
+class Evaluator:
+    """A problem inside `jit`, with inputs that are safe to compute with."""
+
+    model: Model
+    discount: Discount
+    policy: Policy
+    valid: Flag
+
+    @cached_property
+    def system(self) -> System:
+        return System.of(self.model.kernel, self.policy, self.discount, self.model.action_mask)
+
+    @cached_property
+    def probabilities(self) -> PerAction:
+        return probabilities_of(self.model, self.policy)
+
+    @cached_property
+    def rewards(self) -> PerState:
+        """The expected reward of each state under the policy."""
+        return average(self.policy, self.model.parts.rewards)
+
+    @property
+    def pays_for_ever(self) -> StateMask:
+        """At γ = 1, the recurrent states that have a reward."""
+        return self.system.excluded & (self.rewards != 0)
+
+    def visited_for_ever(self, starts: StateMask) -> StateMask:
+        """At γ = 1, the recurrent states that `starts` lead to and that are not an end."""
+        chain = lax.stop_gradient(self.model.kernel.weighted(self.policy))
+        nowhere = jnp.zeros_like(starts)
+
+        def search() -> StateMask:
+            moves = chain.average(chain.kernel.variation(jnp.arange(len(starts), dtype=float))) > 0
+            suspects = self.system.excluded & (moves | (self.rewards != 0))
+            return suspects & reachable(chain, starts & suspects.any())
+
+        if not self.discount.near_one:
+            return nowhere
+        _ = self.system, self.rewards  # Cached properties must not be traced inside the branch.
+        return lax.cond(any_in_batch(self.discount.is_one), search, lambda: nowhere)
+
+    def values(self) -> PerState:
+        values = jnp.where(self.model.terminal, 0, solve(self.system, self.rewards))
+        return self.finish(values, ~self.pays_for_ever.any())
+
+    def finish(self, result: Array, valid: Flag | bool = True) -> Array:
+        """`result`, or NaN throughout if it or its input is bad."""
+        return poison(result, self.valid & valid & jnp.isfinite(result).all())
+
+
+def average(policy: Policy, table: PerAction) -> PerState:
+    """Σ_a π(a | s) table[s, a], for a finite table."""
+    if not is_integer(policy):
+        return reduce_last(policy * table, "sum")
+    if table.shape[1] == 1:
+        return table[:, 0]
+    return jnp.take_along_axis(table, policy[:, None], axis=1, mode="clip")[:, 0]

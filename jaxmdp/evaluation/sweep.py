@@ -1,0 +1,204 @@
+"""A grid of policies and gammas, computed in tiles of bounded size."""
+
+import itertools
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import Mesh
+from jaxtyping import Array, Int, PyTree
+
+from jaxmdp.evaluation.values import values
+from jaxmdp.linalg import Discount
+from jaxmdp.linalg.discount import DELICATE
+from jaxmdp.model import Model
+from jaxmdp.model.gamma import remembering
+from jaxmdp.model.process import check_model
+from jaxmdp.support.arrays import as_array, as_floats, is_float, is_integer, is_traced
+from jaxmdp.support.checks import check_fits, require
+from jaxmdp.support.devices import split_rows
+from jaxmdp.support.progress import progress_bar
+from jaxmdp.support.types import Input, pytree, static
+
+_TILE_ENTRIES = 2**25
+"""Bounds the workspace: the most values that one tile computes."""
+_TILE_WORK = 2**31
+"""Keeps a tile to about a second, so that an eager sweep can show progress and be interrupted."""
+
+
+def sweep(
+    model: Model,
+    gammas: Input,
+    policies: Input = None,
+    *,
+    of: Callable[..., PyTree] = values,
+    mesh: Mesh | None = None,
+) -> PyTree:
+    """`of(model, gamma, policy)` for every policy and γ, with axes (policy, γ, those of `of`).
+
+    The policy axis is left out if there are no `policies`, or just one without a batch axis. The
+    gammas of each policy share their work. A `mesh` splits the grid over its devices.
+
+    >>> import jaxmdp as jm
+    >>> jm.sweep(jm.MRP([[1.0]], [1]), [0, 0.5, 0.75]).tolist()
+    [[1.0], [2.0], [4.0]]
+    """
+    check_model(model)
+    gammas = as_floats(gammas, "gammas")
+    if gammas.ndim != 1:
+        raise ValueError(f"gammas must be a list of numbers, not of shape {gammas.shape}.")
+    require(
+        (gammas >= 0) & (gammas <= 1),
+        lambda i: f"gammas[{i}] is {gammas[i]}, but gamma must be between 0 and 1.",
+    )
+    near_one = is_traced(gammas) or bool((1 - gammas < DELICATE).any())
+    has_policy_axis = False
+    if policies is not None:
+        policies = policies if isinstance(policies, jax.Array) else as_array(policies, "policies")
+        has_policy_axis = _is_batch(policies, model)
+        policies = policies if has_policy_axis else policies[None]
+    grid = _Grid(model, Discount(gammas, 1 - gammas, near_one), policies, of, mesh, has_policy_axis)
+
+    results, failed = _compute(grid)
+    if not is_traced(failed) and np.asarray(failed).any():
+        _explain(grid, *np.argwhere(np.asarray(failed))[0])
+    return results
+
+
+def _is_batch(policies: Any, model: Model) -> bool:
+    are_actions = is_integer(policies) and policies.shape[1:] == (model.num_states,)
+    return are_actions or policies.ndim > 2
+
+
+@pytree
+class _Grid:
+    model: Model
+    discounts: Discount
+    policies: Any
+    of: Callable[..., PyTree] = static()
+    mesh: Mesh | None = static()
+    has_policy_axis: bool = static()
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return 1 if self.policies is None else len(self.policies), len(self.discounts.given)
+
+    @property
+    def tile_shape(self) -> tuple[int, int]:
+        kernel, devices = self.model.kernel, 1 if self.mesh is None else self.mesh.size
+        gammas = _even_share(self.shape[1], _TILE_ENTRIES // kernel.shape[0])
+        members = min(
+            _TILE_ENTRIES // (kernel.shape[0] * kernel.shape[1]), _TILE_WORK // kernel.size
+        )
+        return _even_share(self.shape[0], devices * max(1, members // max(gammas, 1))), gammas
+
+    def call(self, gamma: Any, policy: Any) -> PyTree:
+        return self.of(self.model, gamma) if policy is None else self.of(self.model, gamma, policy)
+
+
+def _even_share(count: int, most: int) -> int:
+    """The size of the fewest equal parts of `count` that are no larger than `most`."""
+    return count and -(-count // -(-count // max(most, 1)))
+
+
+def _compute(grid: _Grid) -> tuple[PyTree, Array]:
+    """The results, and where they hold a NaN."""
+    shapes = _whole.eval_shape(grid)
+    for leaf in jax.tree.leaves(shapes):
+        check_fits(
+            "A sweep",
+            leaf.shape,
+            leaf.dtype.itemsize,
+            "Sweep a summary, such as of=jaxmdp.expected_return.",
+        )
+    if grid.tile_shape == grid.shape:
+        return _whole(grid)
+    starts = (
+        range(0, count, size) for count, size in zip(grid.shape, grid.tile_shape, strict=True)
+    )
+    corners = np.array(list(itertools.product(*starts)), np.int32)
+    filled = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes)
+    if is_traced(grid, filled):
+        return lax.scan(
+            lambda filled, corner: (_fill(grid, filled, corner), None), filled, corners
+        )[0]
+    grid = jax.tree.map(jnp.asarray, grid)
+    with progress_bar("sweep", len(corners), "tile") as bar:
+        for corner in corners:
+            filled = jax.block_until_ready(_fill_in_place(grid, filled, corner))
+            bar.update()
+    return filled
+
+
+def _tile(grid: _Grid, discounts: Discount, policies: Any) -> tuple[PyTree, Array]:
+    def member(model: Model, discount: Discount, policy: Any) -> tuple[PyTree, Array]:
+        with remembering(discount):
+            result = _Grid(model, discount, None, grid.of, None, False).call(discount.given, policy)
+        spoiled = [
+            jnp.isnan(leaf).any()
+            for leaf in map(jnp.asarray, jax.tree.leaves(result))
+            if is_float(leaf)
+        ]
+        return result, jnp.array(spoiled).any()
+
+    def along_gammas(model: Model, discounts: Discount, policy: Any) -> PyTree:
+        return jax.vmap(lambda discount: member(model, discount, policy))(discounts)
+
+    if grid.has_policy_axis and (grid.mesh is None or len(policies) >= grid.mesh.size):
+        rows = lambda policies, shared: jax.vmap(partial(along_gammas, *shared))(policies)  # noqa: E731
+        return split_rows(rows, policies, (grid.model, discounts), grid.mesh)
+
+    def columns(discounts: Discount, shared: tuple[Model, Any]) -> PyTree:
+        model, policies = shared
+        if grid.has_policy_axis:
+            return jax.vmap(partial(along_gammas, model, discounts), out_axes=1)(policies)
+        return along_gammas(model, discounts, None if policies is None else policies[0])
+
+    results = split_rows(columns, discounts, (grid.model, policies), grid.mesh)
+    return (
+        jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), results) if grid.has_policy_axis else results
+    )
+
+
+@jax.jit
+def _whole(grid: _Grid) -> tuple[PyTree, Array]:
+    return _tile(grid, grid.discounts, grid.policies)
+
+
+def _fill(grid: _Grid, filled: PyTree, corner: Int[Array, "2"]) -> PyTree:
+    """Compute one tile. Slices are clamped, so the last one overlaps instead of being short."""
+
+    def part(tree: PyTree, axis: int) -> PyTree:
+        return jax.tree.map(
+            lambda leaf: lax.dynamic_slice_in_dim(leaf, corner[axis], grid.tile_shape[axis]), tree
+        )
+
+    def write(whole: Array, tile: Array) -> Array:
+        start = list(corner if grid.has_policy_axis else corner[1:])
+        return lax.dynamic_update_slice(
+            whole, tile, start + [jnp.int32(0)] * (tile.ndim - len(start))
+        )
+
+    return jax.tree.map(write, filled, _tile(grid, part(grid.discounts, 1), part(grid.policies, 0)))
+
+
+_fill_in_place = jax.jit(_fill, donate_argnames="filled")
+
+
+def _explain(grid: _Grid, *index: int) -> None:
+    """Run one member alone, so that it raises its own error."""
+    gamma = float(grid.discounts.given[index[-1]])
+    policy = (
+        None if grid.policies is None else grid.policies[index[0] if grid.has_policy_axis else 0]
+    )
+    try:
+        grid.call(gamma, policy)
+    except ValueError as error:
+        place = (
+            f"policies[{index[0]}] and " * grid.has_policy_axis + f"gammas[{index[-1]}] = {gamma}"
+        )
+        raise type(error)(f"At {place}: {error}") from None

@@ -1,0 +1,7 @@
+"""Solves (I − γP)x = b and its transpose, and owns the derivative and batching rules."""
+
+from jaxmdp.linalg.discount import Discount
+from jaxmdp.linalg.solve import solve
+from jaxmdp.linalg.system import System
+
+__all__ = ["Discount", "System", "solve"]

@@ -1,0 +1,39 @@
+"""Bounds on the true error of a value function. All of this runs in float64."""
+
+import math
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float
+
+from jaxmdp.linalg.discount import Discount
+from jaxmdp.linalg.solve import solve
+from jaxmdp.linalg.system import System
+from jaxmdp.support.types import PerAction, PerState, Scalar
+from jaxmdp.transitions import Kernel
+
+SAFETY = 1.01
+"""Covers the rounding of a bound's own arithmetic, and the error of the solves that it uses."""
+
+
+def advantages_of(
+    kernel: Kernel, rewards: PerAction, discount: Discount, values: PerState
+) -> PerAction:
+    """r + γPV − V, in a form in which the size of V does not cancel."""
+    return rewards + discount.gamma * kernel.drift(values) - discount.complement * values[:, None]
+
+
+def advantage_noise(
+    kernel: Kernel, rewards: PerAction, discount: Discount, values: PerState, epsilon: Scalar
+) -> PerAction:
+    """How far rounding can move each of `advantages_of`, with inputs held to within `epsilon`."""
+    terms = jnp.abs(rewards) + discount.gamma * kernel.variation(values)
+    terms += discount.complement * jnp.abs(values)[:, None]
+    arithmetic = (2 + math.log2(kernel.width) / 2) * float(np.finfo(np.float64).eps)
+    return (2 * epsilon + arithmetic) * terms
+
+
+def accumulate(system: System, *amounts: PerState) -> Float[Array, "N S"]:
+    """The discounted total of each of `amounts`, paid at every step."""
+    return lax.map(lambda amount: solve(system, amount), jnp.stack(amounts))

@@ -1,0 +1,260 @@
+"""Which solver a batch of systems gets.
+
+A quick method tries the whole batch, sharing what its members share. Each member that it cannot
+certify then goes alone to a method that always works, so one hard member slows no other.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float
+
+from jaxmdp.linalg import arnoldi
+from jaxmdp.linalg.backups import accelerated_backups
+from jaxmdp.linalg.bicgstab import solve_iteratively
+from jaxmdp.linalg.elimination import eliminate, tableau
+from jaxmdp.linalg.refinement import solve_directly
+from jaxmdp.linalg.series import sum_series
+from jaxmdp.linalg.system import Equation, System
+from jaxmdp.support.batch import Batch, map_chunks, map_range
+from jaxmdp.support.types import Count, PerState, Scalar
+from jaxmdp.transitions import Chain, Dense
+
+TINY = 16
+"""Up to this many states, elimination beats a call to LAPACK."""
+FACTORABLE = 1024
+"""Up to this many states, a sparse chain may be factored in a dense workspace of 8 MB."""
+
+_WORTH_ITERATING = 128
+_WORTH_A_FULL_BASIS = 40
+_SPARSE_BUDGET = 150
+_CACHE_ENTRIES = 2**17
+_WORKSPACE_ENTRIES = 2**25
+
+Solutions = Float[Array, "B S"]
+Attempt = tuple[Solutions, Bool[Array, "B"]]
+
+
+class Task(NamedTuple):
+    rhs: PerState
+    slack: Scalar
+    system: System
+
+
+def solve_batch(batch: Batch, transpose: bool, tolerance: float, on_cpu: bool) -> Array:
+    """Solve a batch of `Task`s, in groups that share a chain if there are any."""
+    system = batch.tree.system
+    every_axis = set(range(len(batch.sizes)))
+    chain_axes = batch.axes_of((system.kernel, system.policy, system.recurrent))
+    gamma_axes = batch.axes_of(system.discount) - chain_axes
+    rhs_axes = every_axis - chain_axes - gamma_axes
+    num_states = batch.tree.rhs.shape[-1]
+
+    if num_states <= TINY:
+        method, axes = _Group.eliminate, every_axis
+    elif batch.count(rhs_axes) > max(1, min(batch.count(gamma_axes), 8)):
+        method, axes = _Group.solve_many_rhs, rhs_axes
+    elif batch.count(gamma_axes) >= _shortest_sweep(num_states):
+        method, axes = _Group.sweep, gamma_axes
+    else:
+        method, axes = _Group.solve_separately, every_axis
+    return batch.map_groups(lambda tasks: method(_Group(tasks, transpose, tolerance, on_cpu)), axes)
+
+
+def _shortest_sweep(num_states: int) -> int:
+    """The fewest gammas for which shared work beats separate solves."""
+    return max(4, min(_WORTH_A_FULL_BASIS, 1600 // num_states))
+
+
+@dataclass(frozen=True)
+class _Group:
+    tasks: Batch
+    transpose: bool
+    tolerance: float
+    on_cpu: bool
+    chain: Chain | None = None
+    """The chain of every member, once it is known that they share one."""
+
+    def member(self, index: Count, *, lazy: bool = False) -> Equation:
+        rhs, slack, system = self.tasks[index]
+        kernel, policy = system.kernel, system.policy
+        if lazy and self.chain is None:
+            is_table = policy.ndim == 2
+            weights = policy if is_table else jax.nn.one_hot(policy, kernel.shape[1], dtype=float)
+            chain = kernel.weighted(weights).normalized()
+        else:
+            chain = self.chain or kernel.under(policy)
+        return Equation.of(
+            system, rhs, self.tolerance, chain=chain, slack=slack, transpose=self.transpose
+        )
+
+    @property
+    def count(self) -> int:
+        return len(self.tasks)
+
+    @property
+    def num_states(self) -> int:
+        return self.tasks.tree.rhs.shape[-1]
+
+    @property
+    def is_factorable(self) -> bool:
+        return self.tasks.tree.system.kernel.is_dense or self.num_states <= FACTORABLE
+
+    def eliminate(self) -> Solutions:
+        def solve_chunk(members: Array) -> Solutions:
+            tableaux = jax.vmap(lambda index: tableau(self.member(index)), out_axes=-1)(members)
+            return eliminate(tableaux, self.transpose)
+
+        return map_chunks(
+            solve_chunk, self.count, self._chunk(self.num_states**2, _CACHE_ENTRIES // 4)
+        )
+
+    def solve_separately(self) -> Solutions:
+        """Members whose chains differ, or that are too few to share anything."""
+        kernel = self.tasks.tree.system.kernel
+        if self._shares_products():
+            chunk = self._chunk(self.num_states * kernel.shape[1], _CACHE_ENTRIES)
+            attempt = self._back_up(max(self._budget, 50), max(chunk, 64))
+            return self._finish(attempt, self._direct_chunk)
+        if not self.on_cpu and self.count > 1:
+            return self._finish(self._back_up(self._budget, self._direct_chunk), self._direct_chunk)
+
+        def solve_one(index: Count) -> PerState:
+            equation = self.member(index)
+            if self.num_states < _WORTH_ITERATING:
+                return solve_directly(equation)
+            x, certified = accelerated_backups(equation, self._budget)
+            return lax.cond(certified, lambda: x, lambda: self._solve_surely(equation))
+
+        return map_range(solve_one, self.count, 1)
+
+    def solve_many_rhs(self) -> Solutions:
+        """Members that share their matrix, as the columns of a Jacobian do."""
+        group = self._sharing_chain()
+        chunk = max(1, _WORKSPACE_ENTRIES // self.num_states)
+        if not self.is_factorable:
+            return group.solve_separately()
+        budget = self._budget * 8 // (8 + self.count)
+        if budget < _WORTH_ITERATING // 5:
+            return map_range(lambda index: solve_directly(group.member(index)), self.count, chunk)
+        return group._finish(group._back_up(budget, chunk), chunk)
+
+    def sweep(self) -> Solutions:
+        """Members that share their chain and differ in γ."""
+        group = self._sharing_chain()
+        if not self.is_factorable:
+            return group._finish(sum_series(group.member, self.count, group._seed()), 1)
+        assert group.chain is not None
+        if not group.chain.kernel.is_dense:
+            dense = Dense(group.chain.matrix()[:, None])
+            group = replace(group, chain=dense.under(jnp.zeros(self.num_states, jnp.int32)))
+        return group._finish(group._sweep_in_basis(), self._direct_chunk)
+
+    def _sweep_in_basis(self) -> Attempt:
+        is_long = self.count >= _WORTH_A_FULL_BASIS
+        limit = self.num_states if is_long else self.count * self.num_states // 50
+        complements = self._each(lambda equation: equation.discount.complement)
+        hardest = self.member(jnp.where(complements > 0, complements, 2).argmin().astype(jnp.int32))
+        reduction = self.tolerance * jnp.maximum(hardest.discount.complement, 1e-6) / 8
+        basis = arnoldi.start_basis(self._seed(), limit)
+        if not self.tasks.axes_of(self.tasks.tree.rhs):
+            basis = arnoldi.extend(basis, hardest, reduction, limit)
+            return arnoldi.solve_in_basis(basis, self.member, self.count)
+
+        # The right-hand sides of d/dγ lie in the seed's Krylov space, given a few more vectors.
+        # Any others need backups, and if the chain mixes too slowly for those, a complete basis.
+        def attempt(state: tuple) -> tuple:
+            basis, reduction, _ = state
+            basis = arnoldi.extend(basis, hardest, reduction, limit)
+            solutions, certified = arnoldi.solve_in_basis(basis, self.member, self.count)
+            return basis, jnp.zeros_like(reduction), self._retry_by_backups(solutions, certified)
+
+        def worth_more(state: tuple) -> Array:
+            basis, reduction, (_, certified) = state
+            many_left = (~certified).sum() >= _WORTH_A_FULL_BASIS
+            return (reduction > 0) | (many_left & (basis.size < limit))
+
+        nothing = jnp.zeros((self.count, self.num_states)), jnp.zeros(self.count, bool)
+        return lax.while_loop(worth_more, attempt, (basis, reduction / 1e3, nothing))[2]
+
+    def _retry_by_backups(self, solutions: Solutions, certified: Array) -> Attempt:
+        def retry() -> Attempt:
+            retried, now_certified = self._back_up(max(self._budget, 50), self.count)
+            return jnp.where(certified[:, None], solutions, retried), certified | now_certified
+
+        return lax.cond(8 * (~certified).sum() > self.count, retry, lambda: (solutions, certified))
+
+    def _seed(self) -> PerState:
+        """The usable right-hand side with the least γ, scaled to 1."""
+        rhs = self.tasks.tree.rhs
+        if self.tasks.axes_of(rhs):
+            rank = self._each(
+                lambda e: jnp.where(e.is_hopeless | (e.rhs == 0).all(), 2, e.discount.gamma)
+            )
+            rhs = self.tasks[rank.argmin().astype(jnp.int32)].rhs
+        size = jnp.abs(rhs).max()
+        return jnp.where(size > 0, rhs / size, 1).ravel()
+
+    def _each(self, function: Callable[[Equation], Array]) -> Array:
+        return map_range(lambda index: function(self.member(index)), self.count, self.count)
+
+    def _sharing_chain(self) -> "_Group":
+        return replace(self, chain=self.member(jnp.int32(0)).chain)
+
+    def _shares_products(self) -> bool:
+        """Whether one matrix product with the whole kernel should step many policies at once."""
+        kernel = self.tasks.tree.system.kernel
+        is_shared = kernel.is_dense and not self.tasks.axes_of(kernel)
+        return (
+            is_shared
+            and self.count >= 8
+            and kernel.shape[1] <= (6 if self.num_states > 256 else 16)
+        )
+
+    def _back_up(self, budget: int, chunk: int) -> Attempt:
+        lazy = self._shares_products()
+        return map_range(
+            lambda index: accelerated_backups(self.member(index, lazy=lazy), budget),
+            self.count,
+            chunk,
+        )
+
+    def _finish(self, attempt: Attempt, chunk: int) -> Solutions:
+        """Solve the members that are not certified, `chunk` at a time."""
+        solutions, certified = attempt
+        chunk = min(chunk, self.count)
+        pending = jnp.argsort(certified).astype(jnp.int32)
+        num_pending = (~certified).sum(dtype=jnp.int32)
+
+        def solve_chunk(step: Count, solutions: Solutions) -> Solutions:
+            positions = step * chunk + jnp.arange(chunk, dtype=jnp.int32)
+            members = pending[jnp.minimum(positions, num_pending - 1)]
+            solved = map_range(lambda i: self._solve_surely(self.member(members[i])), chunk, chunk)
+            return solutions.at[members].set(solved)
+
+        return lax.fori_loop(
+            jnp.int32(0), (num_pending + chunk - 1) // chunk, solve_chunk, solutions
+        )
+
+    def _solve_surely(self, equation: Equation) -> PerState:
+        return solve_directly(equation) if self.is_factorable else solve_iteratively(equation, None)
+
+    @property
+    def _budget(self) -> int:
+        """About how many backups cost as much as the method that would replace them."""
+        if self.tasks.tree.system.kernel.is_dense:
+            return max(self.num_states // 5, 1)
+        return min(self.num_states // 3, _SPARSE_BUDGET)
+
+    @property
+    def _direct_chunk(self) -> int:
+        """On a CPU, batched LU is no faster than a loop, and jaxlib 0.10 can deadlock in it."""
+        entries = self.num_states**2 if self.is_factorable else self.tasks.tree.system.kernel.size
+        return 1 if self.on_cpu else max(1, _WORKSPACE_ENTRIES // entries)
+
+    def _chunk(self, entries_each: int, cpu_entries: int) -> int:
+        return max(1, (cpu_entries if self.on_cpu else _WORKSPACE_ENTRIES) // entries_each)

@@ -1,0 +1,148 @@
+"""The matrix I − γP of a policy, as callers state it and as the solvers apply it."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+
+from jaxmdp.linalg.discount import DELICATE, Discount
+from jaxmdp.support.arrays import max_norm
+from jaxmdp.support.batch import any_in_batch
+from jaxmdp.support.types import (
+    ActionMask,
+    Flag,
+    Matrix,
+    PerState,
+    Policy,
+    Scalar,
+    StateMask,
+    pytree,
+    static,
+)
+from jaxmdp.support.wide import widely
+from jaxmdp.transitions import Chain, Kernel
+from jaxmdp.transitions.graph import recurrent_states
+
+ROUNDING = 1e-15
+"""The float64 rounding of a residual, relative to the solution."""
+
+
+@pytree
+class System:
+    """I − γP, with P the chain that `policy` induces on `kernel`.
+
+    At γ = 1 that is singular, so it is restricted to the transient states: on `recurrent` ones the
+    right-hand side is ignored and the solution is 0.
+    """
+
+    kernel: Kernel
+    policy: Policy
+    discount: Discount
+    recurrent: StateMask | None
+    legal: ActionMask | None
+    """Where the policy has a derivative. It stays apart from the policy, which it must not batch."""
+
+    @classmethod
+    def of(
+        cls, kernel: Kernel, policy: Policy, discount: Discount, legal: ActionMask | None = None
+    ) -> "System":
+        if not discount.near_one:
+            return cls(kernel, policy, discount, None, legal)
+        # Asking about the whole batch keeps the answer shared along a sweep of γ.
+        recurrent = lax.cond(
+            any_in_batch(discount.is_one),
+            lambda: widely(_recurrent_states, kernel, policy),
+            lambda: jnp.zeros(kernel.shape[0], bool),
+        )
+        return cls(kernel, policy, discount, recurrent, legal)
+
+    @property
+    def excluded(self) -> StateMask:
+        """The states that the system leaves out: none, unless γ = 1."""
+        if self.recurrent is None:
+            return jnp.zeros(self.kernel.shape[0], bool)
+        return self.recurrent & self.discount.is_one
+
+
+def _recurrent_states(kernel: Kernel, policy: Policy) -> StateMask:
+    return recurrent_states(kernel.under(policy))
+
+
+@pytree
+class Equation:
+    """x = b + γPx or its transpose, for one member of a batch, in float64."""
+
+    chain: Chain
+    discount: Discount
+    excluded: StateMask | None
+    rhs: PerState
+    slack: Scalar
+    """A residual that the caller accepts, however large an error it may mean."""
+    transpose: bool = static()
+    tolerance: float = static()
+    """The error allowed, relative to the solution."""
+
+    @classmethod
+    def of(cls, system: System, rhs: PerState, tolerance: float, **options: Any) -> "Equation":
+        """`options` may give a prepared `chain`, a `slack`, or `transpose`."""
+        chain = options.get("chain") or system.kernel.under(system.policy)
+        excluded = None if system.recurrent is None else system.excluded
+        rhs = rhs if excluded is None else jnp.where(excluded, 0, rhs)
+        slack, transpose = options.get("slack", jnp.zeros(())), options.get("transpose", False)
+        return cls(chain, system.discount, excluded, rhs, slack, transpose, tolerance)
+
+    def restrict(self, x: PerState) -> PerState:
+        return x if self.excluded is None else jnp.where(self.excluded, 0, x)
+
+    def move(self, x: PerState) -> PerState:
+        """Px, or its transpose."""
+        return self.chain.push(x) if self.transpose else self.chain.expect(x)
+
+    def step(self, x: PerState) -> PerState:
+        """γPx, or its transpose."""
+        return self.restrict(self.discount.gamma * self.move(x))
+
+    def norm(self, x: PerState) -> Scalar:
+        """The norm in which `move` never grows a vector: error ≤ residual / (1 − γ) holds in it."""
+        return jnp.abs(x).sum() if self.transpose else max_norm(x)
+
+    def residual(self, x: PerState) -> PerState:
+        def plain() -> PerState:
+            return self.rhs + self.step(x) - x
+
+        def careful() -> PerState:
+            change = self.chain.net_inflow(x) if self.transpose else self.chain.drift(x)
+            discount = self.discount
+            return self.restrict(self.rhs - discount.complement * x + discount.gamma * change)
+
+        if not self.discount.near_one:
+            return plain()
+        return lax.cond(self.is_delicate, careful, plain)
+
+    def goal(self, size: Scalar) -> Scalar:
+        """The residual at which an iteration stops, for a solution whose norm is `size`."""
+        relative = jnp.maximum(self.tolerance * self.discount.complement / 8, ROUNDING)
+        return jnp.maximum(relative * size, self.slack)
+
+    def certifies(self, residual: Scalar, size: Scalar) -> Flag:
+        """Whether these norms of the residual and the solution prove it accurate enough."""
+        allowed = (self.tolerance * self.discount.complement - ROUNDING) * size
+        return (residual <= jnp.maximum(allowed, self.slack)) & jnp.isfinite(size)
+
+    @property
+    def is_delicate(self) -> Flag:
+        return any_in_batch(self.discount.complement < DELICATE)
+
+    @property
+    def is_hopeless(self) -> Flag:
+        """Whether the input was poisoned, so that the answer is NaN without any work."""
+        return ~(jnp.isfinite(self.rhs).all() & self.discount.is_valid)
+
+    def moves_and_leaks(self) -> tuple[Matrix, PerState]:
+        """γP between the states that are solved for, and what each of its rows lacks of 1."""
+        moves = self.discount.gamma * self.chain.matrix()
+        leaks = jnp.full_like(self.rhs, self.discount.complement)
+        if self.excluded is None:
+            return moves, leaks
+        leaks = jnp.where(self.excluded, 1, leaks + jnp.where(self.excluded[None], moves, 0).sum(1))
+        return jnp.where(self.excluded[:, None] | self.excluded[None], 0, moves), leaks

@@ -1,0 +1,191 @@
+"""Policies: checking them against a model, and making them from logits or an occupancy."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxmdp.model.parts import read_flags
+from jaxmdp.model.process import MDP, Model, check_model
+from jaxmdp.support.arrays import as_array, as_floats, is_integer, is_traced, namespace
+from jaxmdp.support.checks import check_shape, poison, require, sum_tolerance
+from jaxmdp.support.types import ActionMask, Flag, Input, PerAction, Policy
+from jaxmdp.transitions.kernel import reduce_last
+
+
+def read_policy(model: Model, policy: Input, horizon: int | None = None) -> tuple[Any, bool]:
+    """The policy as floats (S, A) or integers (S,), and whether it has a time axis before those.
+
+    Its values are checked now if they are concrete.
+    """
+    if not model.has_actions:
+        if policy is not None:
+            raise TypeError("An MRP has no actions, so it takes no policy.")
+        return None, False
+    if policy is None:
+        raise TypeError("An MDP needs a policy: probabilities (S, A) or integer actions (S,).")
+    array = as_array(policy, "policy")
+    are_actions, is_timed = _interpret(array, model.kernel.shape, horizon)
+    if not are_actions:
+        array = as_floats(array, "policy")
+    if not is_traced(array, model.parts.terminal):
+        _check_rows(model, array, is_timed)
+        if not is_traced(model.parts.legal):
+            _check_mask(model, array, is_timed)
+    return array, is_timed
+
+
+def _interpret(policy: Any, shape: tuple[int, int], horizon: int | None) -> tuple[bool, bool]:
+    """Whether `policy` holds actions rather than probabilities, and whether it depends on time."""
+    num_states = shape[0]
+    if is_integer(policy) and policy.shape == (horizon, num_states):
+        if policy.shape == shape and not is_traced(policy) and (policy.sum(axis=1) == 1).all():
+            raise ValueError(
+                f"An integer policy of shape {shape} could be probabilities or an action for each "
+                f"time and state. Give floats: {shape} for the first, {(horizon, *shape)} for the second."
+            )
+        return True, True
+    if policy.shape == (num_states,):
+        if not is_integer(policy):
+            raise TypeError(
+                f"A policy of shape {policy.shape} must hold integer actions, not {policy.dtype}. "
+                f"Probabilities have shape {shape}."
+            )
+        return True, False
+    timed = [] if horizon is None else [(horizon, *shape)]
+    hint = f"Integer actions have shape {(num_states,)}. For many policies use jaxmdp.sweep or jax.vmap."
+    check_shape(policy, "policy", shape, *timed, hint=hint)
+    return False, policy.ndim == 3
+
+
+def _place(model: Model, index: tuple[int, ...], is_timed: bool) -> str:
+    state = model.labels.state(index[is_timed])
+    return f"{state} at time {index[0]}" if is_timed else state
+
+
+def _check_rows(model: Model, policy: Any, is_timed: bool = False) -> Any:
+    xp = namespace(policy, model.parts.terminal)
+    ignored, num_actions = xp.asarray(model.parts.terminal) > 0, model.num_actions
+    if is_integer(policy):
+        return require(
+            ignored | ((policy >= 0) & (policy < num_actions)),
+            lambda *i: (
+                f"policy takes action {policy[i]} in {_place(model, i, is_timed)}, "
+                f"but actions run from 0 to {num_actions - 1}."
+            ),
+        )
+    totals = policy.sum(axis=-1) if xp is np else reduce_last(policy, "sum")
+    return require(
+        ignored[:, None] | (policy >= 0),
+        lambda *i: (
+            f"policy gives {model.labels.action(i[-1])} in {_place(model, i, is_timed)} the "
+            f"probability {policy[i]}. It must not be negative or NaN."
+        ),
+    ) & require(
+        ignored | (abs(totals - 1) <= sum_tolerance(num_actions)),
+        lambda *i: (
+            f"policy sums to {totals[i]:.10g} in {_place(model, i, is_timed)}, not 1. Divide "
+            "the row by its sum, or use jaxmdp.softmax_policy for logits."
+        ),
+    )
+
+
+def _check_mask(model: Model, policy: Any, is_timed: bool = False) -> Any:
+    xp = namespace(policy, model.parts.terminal, model.parts.legal)
+    allowed = (xp.asarray(model.parts.legal) + xp.asarray(model.parts.terminal)[:, None]) > 0
+    taken = policy[..., None] == np.arange(model.num_actions) if is_integer(policy) else policy > 0
+    return require(
+        allowed | ~taken,
+        lambda *i: (
+            f"policy takes {model.labels.action(i[-1])} in {_place(model, i, is_timed)}, which is "
+            "masked. Give it probability 0, as jaxmdp.softmax_policy does."
+        ),
+    )
+
+
+def standardize(model: Model, policy: Policy | None) -> tuple[Policy, Flag]:
+    """Under `jit`: a policy that is safe to compute with, and whether the given one was valid."""
+    if policy is None:
+        return jnp.zeros(model.num_states, jnp.int32), jnp.bool_(True)
+    rows_ok = _check_rows(model, policy)
+    valid = rows_ok & _check_mask(model, policy)
+    if is_integer(policy):
+        return jnp.clip(policy.astype(jnp.int32), 0, model.num_actions - 1), valid
+    policy = jnp.where(model.terminal[:, None], 1, policy.astype(float))
+    totals = jax.lax.stop_gradient(reduce_last(policy, "sum"))
+    return poison(policy / totals[:, None], rows_ok), valid
+
+
+def probabilities_of(model: Model, policy: Policy) -> PerAction:
+    """A standardized policy as an (S, A) table that is even at terminal states."""
+    if is_integer(policy):
+        policy = jax.nn.one_hot(policy, model.num_actions, dtype=float)
+    legal = model.action_mask
+    return jnp.where(model.terminal[:, None], even_over(legal), jnp.where(legal, policy, 0))
+
+
+def even_over(legal: ActionMask) -> PerAction:
+    weights = legal.astype(float)
+    return weights / weights.sum(axis=-1, keepdims=True)
+
+
+def softmax_policy(mdp: MDP, logits: Input) -> PerAction:
+    """π(a | s) ∝ exp(logits[s, a]) over the legal actions. Masked logits have no effect.
+
+    >>> import jaxmdp as jm
+    >>> mdp = jm.MDP([[[1.0]] * 3], [0], action_mask=[[True, True, False]])
+    >>> jm.softmax_policy(mdp, [[0, 0, 0]]).tolist()
+    [[0.5, 0.5, 0.0]]
+    """
+    check_model(mdp, needs_actions=True)
+    logits = as_floats(logits, "logits")
+    check_shape(logits, "logits", mdp.kernel.shape)
+    if not is_traced(logits, mdp.parts.legal):
+        largest = np.where(np.asarray(mdp.parts.legal) > 0, logits, -np.inf).max(axis=1)
+        require(
+            np.isfinite(largest),
+            lambda s: (
+                f"The largest legal entry of logits in {mdp.labels.state(s)} is {largest[s]}. It must be finite."
+            ),
+        )
+    return _masked_softmax(logits, mdp.parts.legal)
+
+
+@jax.jit
+def _masked_softmax(logits: PerAction, legal: PerAction) -> PerAction:
+    return jax.nn.softmax(jnp.where(legal > 0, logits, -jnp.inf), axis=1)
+
+
+def policy_from_occupancy(occupancy: Input, *, action_mask: Input = None) -> PerAction:
+    """π(a | s) = ρ(s, a) / Σ_a ρ(s, a), and uniform over legal actions where s is never visited.
+
+    >>> policy_from_occupancy([[0.25, 0.75], [0, 0]]).tolist()
+    [[0.25, 0.75], [0.5, 0.5]]
+    """
+    mass = as_floats(occupancy, "occupancy")
+    if mass.ndim != 2:
+        raise ValueError(f"occupancy must have shape (S, A), not {mass.shape}.")
+    legal, valid = read_flags(
+        np.ones(mass.shape, bool) if action_mask is None else action_mask, "action_mask"
+    )
+    check_shape(legal, "action_mask", mass.shape)
+    valid &= require(
+        (mass >= 0) & (mass < np.inf),
+        lambda s, a: (
+            f"occupancy is {mass[s, a]} at state {s}, action {a}. It must be finite and not negative."
+        ),
+    )
+    valid &= require(
+        legal | (mass == 0),
+        lambda s, a: (
+            f"occupancy is {mass[s, a]} at state {s}, action {a}, which action_mask rules out."
+        ),
+    )
+    valid &= require(
+        legal.any(axis=1), lambda s: f"action_mask leaves no legal action in state {s}."
+    )
+    xp = namespace(mass, legal)
+    mass = xp.where(legal, mass, 0)
+    weights = xp.where(mass.sum(axis=1, keepdims=True) > 0, mass, legal.astype(mass.dtype))
+    return poison(jnp.asarray(weights / weights.sum(axis=1, keepdims=True), float), valid)

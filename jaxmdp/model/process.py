@@ -1,0 +1,350 @@
+"""Markov reward and decision processes."""
+
+from collections.abc import Hashable, Iterable
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import PyTree
+
+from jaxmdp.model import sources
+from jaxmdp.model.labels import Labels, read_labels
+from jaxmdp.model.parts import Parts, Reader, read_distribution, uniform_start
+from jaxmdp.model.storage import TransitionRewards, export_transitions, read_transitions
+from jaxmdp.support.arrays import cast_floats, default_float, is_traced, namespace
+from jaxmdp.support.checks import check_count, poison, require
+from jaxmdp.support.summary import describe
+from jaxmdp.support.types import ActionMask, Flag, Input, PerAction, PerState, StateMask
+from jaxmdp.transitions import Function, Kernel, Step
+
+
+class Model:
+    """What `MRP` and `MDP` share. Inside, an MRP is an MDP with one action."""
+
+    has_actions: ClassVar[bool]
+    parts: Parts
+    labels: Labels
+
+    def __init_subclass__(cls) -> None:
+        # JAX rebuilds a model around stacked arrays or `in_axes`, which must skip the checks.
+        jax.tree_util.register_pytree_node(
+            cls,
+            lambda model: (model.parts, model.labels),
+            lambda labels, parts: cls.of(Parts(*parts), labels),
+        )
+
+    @classmethod
+    def of(cls, parts: Parts, labels: Labels) -> Self:
+        """A model of parts that are already checked."""
+        model = object.__new__(cls)
+        vars(model).update(parts=parts, labels=labels)
+        return model
+
+    def _build(
+        self, transitions: Input, action_axis: int | None, labels: tuple, *given: Input
+    ) -> None:
+        kernel = read_transitions(transitions, action_axis)
+        names = _read_labels(kernel, *labels)
+        vars(self).update(parts=Reader(kernel, action_axis, names).read(*given), labels=names)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise AttributeError(f"A model cannot change. Use model.replace({name}=...) for a new one.")
+
+    @property
+    def kernel(self) -> Kernel:
+        return self.parts.kernel
+
+    @property
+    def num_states(self) -> int:
+        return self.parts.rewards.shape[-2]
+
+    @property
+    def num_actions(self) -> int:
+        return self.parts.rewards.shape[-1]
+
+    @property
+    def transitions(self) -> Any:
+        """P[s, s'] or P[s, a, s'] as an array or a `Sparse`, with terminal states absorbing."""
+        return export_transitions(self.kernel, self.has_actions)
+
+    @property
+    def rewards(self) -> PerAction | PerState:
+        """The expected reward r[s] or r[s, a]. It is 0 for a masked action."""
+        return self.parts.rewards if self.has_actions else self.parts.rewards[..., 0]
+
+    @property
+    def initial(self) -> PerState:
+        return self.parts.initial
+
+    @property
+    def terminal(self) -> StateMask:
+        return self.parts.terminal > 0
+
+    @property
+    def action_mask(self) -> ActionMask:
+        return self.parts.legal > 0
+
+    @property
+    def state_labels(self) -> tuple[Hashable, ...] | None:
+        return self.labels.states
+
+    @property
+    def action_labels(self) -> tuple[Hashable, ...] | None:
+        return self.labels.actions
+
+    @property
+    def time_limit(self) -> int | None:
+        """The environment's limit on steps. Nothing applies it unless it is passed as `horizon`."""
+        return self.labels.time_limit
+
+    @property
+    def is_valid(self) -> Flag:
+        """False if the model was built from bad input under a transform, where nothing can raise."""
+        return jnp.isfinite(self.parts.rewards).all()
+
+    def read_start(self, start: Input, name: str) -> tuple[PerState, Any]:
+        """A state or a distribution as a distribution, and whether it is a valid one."""
+        return read_distribution(start, name, self.num_states, self.labels)
+
+    def replace(self, **changes: Input) -> Self:
+        """A copy with some of the constructor's arguments changed, and checked as they would be.
+
+        >>> import jaxmdp as jm
+        >>> jm.MRP([[1.0]], [1]).replace(rewards=[2]).rewards.tolist()
+        [2.0]
+        """
+        known = ["transitions", "rewards", "initial", "terminal", "state_labels"]
+        known += ["action_mask", "action_axis", "action_labels", "time_limit"] * self.has_actions
+        if unknown := sorted(changes.keys() - known):
+            raise TypeError(f"replace got {unknown[0]!r}, but it takes only {', '.join(known)}.")
+        check_model(self)
+        old = self.parts
+        if "transitions" in changes or "terminal" in changes or "rewards" not in changes:
+            old = jax.tree.map(lambda leaf: leaf if is_traced(leaf) else np.asarray(leaf), old)
+        was_terminal, was_legal = (
+            mask if is_traced(mask) else np.asarray(mask) for mask in (old.terminal, old.legal)
+        )
+        action_axis = _read_action_axis(changes.get("action_axis", 1)) if self.has_actions else None
+        kernel = old.kernel
+        if "transitions" in changes:
+            kernel = read_transitions(changes["transitions"], action_axis)
+        if "rewards" not in changes:
+            changes["rewards"] = self._kept_rewards(old, kernel)
+        labels = self.labels
+        names = ("state_labels", "action_labels", "time_limit")
+        if changes.keys() & names or kernel.shape != old.kernel.shape:
+            labels = _read_labels(
+                kernel, *(changes.get(name, getattr(self, name)) for name in names)
+            )
+
+        is_settled = not changes.keys() & {"transitions", "terminal"}
+        parts = Reader(kernel, action_axis, labels, is_settled).read(
+            changes["rewards"],
+            changes.get("initial", old.initial),
+            changes.get("terminal", was_terminal > 0),
+            changes.get("action_mask", was_legal > 0),
+        )
+        if "initial" not in changes:
+            parts = parts._replace(initial=_kept_start(old, parts, "terminal" in changes))
+        if changes.keys() & {"terminal", "action_mask"} and "transitions" not in changes:
+            parts = parts._replace(rewards=poison(parts.rewards, self._revives_nothing(parts)))
+        if is_traced(old.rewards):
+            parts = parts._replace(rewards=poison(parts.rewards, self.is_valid))
+        return self.of(parts, labels)
+
+    def _kept_rewards(self, old: Parts, kernel: Kernel) -> Input:
+        if old.payoffs is None:
+            return old.rewards if self.has_actions else old.rewards[:, 0]
+        if kernel is not old.kernel and not (kernel.is_dense and old.kernel.is_dense):
+            raise ValueError(
+                "This model has a reward for each of its transitions, so new sparse transitions "
+                "need new rewards too. Pass both."
+            )
+        # A terminal state now loops, and a reward for that loop was never meant to be paid.
+        xp = namespace(old)
+        tables = jax.tree.map(
+            lambda table: (
+                xp.where(old.terminal[:, None, None] > 0, 0, table) if table.ndim == 3 else table
+            ),
+            old.payoffs,
+        )
+        return TransitionRewards(tables)
+
+    def _revives_nothing(self, new: Parts) -> Any:
+        xp = namespace(self, new)
+        was_played, is_played = (
+            (xp.asarray(parts.legal) > 0) & (xp.asarray(parts.terminal) == 0)[:, None]
+            for parts in (self.parts, new)
+        )
+        return require(
+            was_played | ~is_played,
+            lambda s, a: (
+                f"The model did not keep the transitions and rewards of {self.labels.state(s)} "
+                "that were terminal or masked. To bring them back, pass transitions and rewards too."
+            ),
+        )
+
+    def __repr__(self) -> str:
+        name, rewards = type(self).__name__, self.parts.rewards
+        if getattr(rewards, "ndim", 0) < 2:
+            return f"{name}({rewards!r}, ...)"
+        facts = [f"stacked {list(rewards.shape[:-2])}"] * (rewards.ndim > 2)
+        facts.append(f"{self.num_states:,} state{'s' * (self.num_states != 1)}")
+        facts += [f"{self.num_actions:,} action{'s' * (self.num_actions != 1)}"] * self.has_actions
+        storage = "function" if isinstance(self.kernel, Function) else "sparse"
+        facts.append("dense" if self.kernel.is_dense else f"{storage} of width {self.kernel.width}")
+        if not is_traced(self):
+            terminal, legal = np.asarray(self.parts.terminal), np.asarray(self.parts.legal)
+            counts = {"terminal": (terminal > 0).sum(), "masked": (legal == 0).sum()}
+            facts += [f"{count:,} {kind}" for kind, count in counts.items() if count]
+        facts += [f"time limit {self.time_limit}"] * (self.time_limit is not None)
+        return f"{name}({', '.join(facts)}; rewards {describe(self.rewards)})"
+
+
+class MRP(Model):
+    """A Markov reward process.
+
+    Args:
+        transitions: P[s, s'], as an array, a `Sparse` or a SciPy sparse matrix.
+        rewards: r[s], paid in the current state, or r[s, s'].
+        initial: a distribution or a state. By default, uniform over states that are not terminal.
+        terminal: a boolean mask or a list of states. They are absorbing and pay nothing.
+        state_labels: names for errors, tables and plots.
+
+    >>> MRP([[0.75, 0.25], [0.25, 0.75]], [1, 3])
+    MRP(2 states, dense; rewards [1, 3])
+    """
+
+    has_actions = False
+
+    def __init__(
+        self,
+        transitions: Input,
+        rewards: Input,
+        *,
+        initial: Input = None,
+        terminal: Input = None,
+        state_labels: Iterable[Hashable] | None = None,
+    ) -> None:
+        self._build(transitions, None, (state_labels, None, None), rewards, initial, terminal, None)
+
+
+class MDP(Model):
+    """A Markov decision process.
+
+    Args:
+        transitions: P[s, a, s'], as an array, a `Sparse`, a SciPy sparse matrix of shape (S·A, S),
+            or a list with one such (S, S) matrix for each action.
+        rewards: r[s], r[s, a] or r[s, a, s']. A reward of −inf masks its action.
+        initial, terminal, state_labels: as for `MRP`.
+        action_mask: (S, A), True where an action is legal.
+        action_axis: 0 if transitions and three-axis rewards are indexed [a, s, s'].
+        action_labels: names for errors, tables and plots.
+        time_limit: kept for the caller to pass as `horizon`.
+
+    >>> MDP([[[1, 0], [0, 1]], [[1, 0], [0, 1]]], [[1, 2], [0, 3]])
+    MDP(2 states, 2 actions, dense; rewards [[1, 2], [0, 3]])
+    """
+
+    has_actions = True
+
+    def __init__(
+        self,
+        transitions: Input,
+        rewards: Input,
+        *,
+        initial: Input = None,
+        terminal: Input = None,
+        action_mask: Input = None,
+        action_axis: int = 1,
+        state_labels: Iterable[Hashable] | None = None,
+        action_labels: Iterable[Hashable] | None = None,
+        time_limit: int | None = None,
+    ) -> None:
+        labels = state_labels, action_labels, time_limit
+        axis = _read_action_axis(action_axis)
+        self._build(transitions, axis, labels, rewards, initial, terminal, action_mask)
+
+    @classmethod
+    def from_function(
+        cls,
+        step: Step,
+        num_states: int,
+        num_actions: int,
+        num_outcomes: int,
+        *,
+        params: PyTree = None,
+        tabulate: bool | None = None,
+        **options: Input,
+    ) -> Self:
+        """A model given by `step(params, state, action, outcome) -> (next_state, probability, reward)`.
+
+        `step` maps scalars to scalars in JAX, and the model is differentiable in `params`. It is
+        tabulated if it has at most 2²⁵ outcomes in all, and otherwise computed in blocks whenever
+        it is used; `tabulate` overrides that choice. `options` go to `MDP`.
+
+        >>> def step(slip, state, action, outcome):
+        ...     moved = (state + action * outcome) % 3
+        ...     return moved, jnp.where(outcome == 1, 1 - slip, slip), state == 2
+        >>> MDP.from_function(step, 3, 2, 2, params=0.1).num_states
+        3
+        """
+        sizes = num_states, num_actions, num_outcomes
+        return cls(*sources.read_function(step, sizes, params, tabulate), **options)
+
+    @classmethod
+    def from_pairs(
+        cls, states: Input, actions: Input, transitions: Input, rewards: Input, **options: Input
+    ) -> Self:
+        """A sparse model from a list of L legal state-action pairs, as QuantEcon holds them.
+
+        `transitions` is an (L, S) array or SciPy matrix, and the rest have length L. Pairs that
+        are not listed are masked. `options` go to `MDP`.
+
+        >>> MDP.from_pairs([0, 0, 1], [0, 1, 0], [[0.5, 0.5], [0, 1], [0, 1]], [5, 10, -1])
+        MDP(2 states, 2 actions, sparse of width 2, 1 masked; rewards [[5, 10], [-1, 0]])
+        """
+        return cls(*sources.read_pairs(states, actions, transitions, rewards), **options)
+
+
+def check_model(model: Model, *, needs_actions: bool = False) -> None:
+    if not isinstance(model, Model):
+        raise TypeError(
+            f"The model must be a jaxmdp.MRP or jaxmdp.MDP, not {type(model).__name__}."
+        )
+    if needs_actions and not model.has_actions:
+        raise TypeError("This needs an MDP, but the model is an MRP, which has no actions.")
+    if model.parts.rewards.ndim != 2:
+        raise ValueError("This model is a stack of several. Map over it with jax.vmap.")
+
+
+def in_default_float(model: Model) -> Model:
+    """A model follows JAX's setting now, whatever that was when it was built."""
+    return (
+        model
+        if model.parts.rewards.dtype == default_float()
+        else cast_floats(model, default_float())
+    )
+
+
+def _read_action_axis(action_axis: int) -> int:
+    if action_axis not in (0, 1):
+        raise ValueError(f"action_axis must be 0 or 1, not {action_axis!r}.")
+    return action_axis
+
+
+def _read_labels(kernel: Kernel, states: Any, actions: Any, time_limit: int | None) -> Labels:
+    return Labels(
+        read_labels(states, kernel.shape[0], "state_labels"),
+        read_labels(actions, kernel.shape[1], "action_labels"),
+        None if time_limit is None else check_count(time_limit, "time_limit", 1),
+    )
+
+
+def _kept_start(old: Parts, new: Parts, terminal_changed: bool) -> PerState:
+    """The old start, except that the default one follows the terminal states."""
+    if not terminal_changed:
+        return new.initial
+    was_default = jnp.allclose(old.initial, uniform_start(old.terminal > 0), rtol=1e-6, atol=0)
+    return jnp.where(was_default, uniform_start(jnp.asarray(new.terminal) > 0), new.initial)

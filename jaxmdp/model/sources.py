@@ -1,0 +1,79 @@
+"""Transitions and rewards from a step function, or from a list of state-action pairs."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.sparse
+from jaxtyping import PyTree
+
+from jaxmdp.model.storage import Sparse, TransitionRewards, pack_entries
+from jaxmdp.support.arrays import as_array, as_floats, default_float, is_integer, namespace
+from jaxmdp.support.checks import check_count, check_fits, check_shape, require
+from jaxmdp.support.types import Input
+from jaxmdp.transitions import Function, Kernel, Step
+
+_MOST_TO_TABULATE = 2**25
+
+
+def read_function(
+    step: Step, sizes: tuple[int, int, int], params: PyTree, tabulate: bool | None
+) -> tuple[Kernel | Sparse, Input]:
+    names = "num_states", "num_actions", "num_outcomes"
+    states, actions, outcomes = (
+        check_count(n, name, 1) for n, name in zip(sizes, names, strict=True)
+    )
+    sizes = states, actions, outcomes
+    check_fits("The rewards", sizes[:2], 8, "Use fewer states or actions.")
+    kernel = Function(jax.tree.map(jnp.asarray, params), None, None, step, sizes, default_float())
+    if not (kernel.size <= _MOST_TO_TABULATE if tabulate is None else tabulate):
+        return kernel, TransitionRewards(())
+    check_fits("A table", sizes, 4 + 2 * default_float().itemsize, "Pass tabulate=False.")
+    table, rewards = _tabulate(kernel)
+    return Sparse(table.next_states, table.probabilities), rewards
+
+
+@jax.jit
+def _tabulate(kernel: Function) -> Any:
+    return kernel.block(jnp.arange(kernel.shape[0], dtype=jnp.int32))
+
+
+def read_pairs(
+    states: Input, actions: Input, transitions: Input, rewards: Input
+) -> tuple[Kernel, Input]:
+    if not scipy.sparse.issparse(transitions):
+        transitions = as_floats(transitions, "transitions")
+    if transitions.ndim != 2 or not all(transitions.shape):
+        raise ValueError(f"transitions must have shape (L, S), not {transitions.shape}.")
+    matrix = scipy.sparse.csr_array(transitions).tocoo()
+    num_pairs, num_states = matrix.shape
+    states, actions = _indices(states, "states", num_pairs), _indices(actions, "actions", num_pairs)
+    rewards = as_floats(rewards, "rewards")
+    check_shape(rewards, "rewards", (num_pairs,), hint="Give one for each row of transitions.")
+    require(
+        states < num_states,
+        lambda i: f"states[{i}] is {states[i]}, but transitions has only {num_states} columns.",
+    )
+    shape = num_states, int(actions.max()) + 1
+    check_fits("The rewards", shape, 8, "Number the actions from 0.")
+    rows = states * shape[1] + actions
+    require(
+        np.bincount(rows)[rows] == 1,
+        lambda i: (
+            f"The pair of state {states[i]} and action {actions[i]} is listed more than once."
+        ),
+    )
+    pair_of_row = np.full(shape, num_pairs)
+    pair_of_row[states, actions] = np.arange(num_pairs)
+    padded = namespace(rewards).append(rewards, -np.inf)
+    return pack_entries(rows[matrix.row], matrix.col, matrix.data, shape)[0], padded[pair_of_row]
+
+
+def _indices(data: Input, name: str, count: int) -> np.ndarray:
+    indices = as_array(data, name)
+    if not is_integer(indices):
+        raise TypeError(f"{name} must hold integers, not {indices.dtype}.")
+    check_shape(indices, name, (count,), hint="Give one for each row of transitions.")
+    require(indices >= 0, lambda i: f"{name}[{i}] is {indices[i]}. It must not be negative.")
+    return np.asarray(indices, np.int64)

@@ -1,0 +1,201 @@
+"""Reading transitions, and rewards for each transition, in every form that users hold them."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import scipy.sparse
+from jaxtyping import Float, Int
+
+from jaxmdp.support.arrays import as_array, as_floats, is_integer, namespace
+from jaxmdp.support.checks import check_shape
+from jaxmdp.support.types import Input, pytree
+from jaxmdp.transitions import Dense, Kernel, Overflow, Table
+
+_OVERFLOW_COST = 4
+"""An entry in the overflow takes about this many times the work of one in the table."""
+
+
+@pytree
+class Sparse:
+    """Transitions as K successors for each state, or for each state and action.
+
+    Both arrays have shape (S, K) for an MRP and (S, A, K) for an MDP. A successor listed twice is
+    summed, and a short row is padded with probability 0.
+
+    >>> import jaxmdp as jm
+    >>> jm.MRP(jm.Sparse([[0, 1], [1, 1]], [[0.5, 0.5], [1.0, 0.0]]), [1, 0]).num_states
+    2
+    """
+
+    next_states: Input
+    probabilities: Input
+    overflow: Overflow | None = None
+    """The rest of any rows longer than K, in a model that was built from a list of entries."""
+
+
+class TransitionRewards(NamedTuple):
+    """A reward for each transition, already laid out like its kernel."""
+
+    payoffs: Any
+
+
+def is_scipy(data: Any) -> bool:
+    """Whether `data` is a SciPy sparse matrix, or a sequence with one for each action."""
+    if isinstance(data, list | tuple) or (isinstance(data, np.ndarray) and data.dtype == object):
+        return any(map(scipy.sparse.issparse, data))
+    return scipy.sparse.issparse(data)
+
+
+def read_transitions(transitions: Input, action_axis: int | None) -> Kernel:
+    """`action_axis` is None for an MRP. The probabilities are not checked yet."""
+    if isinstance(transitions, Kernel):
+        return transitions
+    if isinstance(transitions, Sparse):
+        return _read_table(transitions, action_axis)
+    if is_scipy(transitions):
+        matrix = _stack_rows(transitions, "transitions", action_axis).tocoo()
+        shape = matrix.shape[1], matrix.shape[0] // matrix.shape[1]
+        return pack_entries(matrix.row, matrix.col, matrix.data, shape)[0]
+    given = as_floats(transitions, "transitions")
+    array = _states_first(given, "transitions", action_axis, "S")
+    if array.shape[0] != array.shape[2]:
+        layout = _layout(action_axis, "S")
+        swapped = action_axis is not None and array.shape[1] == array.shape[2]
+        hint = (
+            f" If actions are on axis {1 - action_axis}, pass action_axis={1 - action_axis}."
+            if swapped
+            else ""
+        )  # type: ignore[operator]
+        raise ValueError(f"transitions must have shape {layout}, not {given.shape}.{hint}")
+    return Dense(array)
+
+
+def export_transitions(kernel: Kernel, has_actions: bool) -> Any:
+    """The inverse of `read_transitions`."""
+
+    def shown(array: Any) -> Any:
+        return array if has_actions else array[..., 0, :]
+
+    if isinstance(kernel, Table):
+        return Sparse(shown(kernel.next_states), shown(kernel.probabilities), kernel.overflow)
+    return shown(kernel.probabilities) if isinstance(kernel, Dense) else kernel
+
+
+def read_payoffs(rewards: Input, kernel: Kernel, action_axis: int | None) -> Any:
+    """Lay out rewards r[s, a, s'] like `kernel`. A table also takes r[s, a, k], entry by entry."""
+    num_states, num_actions = kernel.shape
+    if is_scipy(rewards):
+        by_row = _stack_rows(rewards, "rewards", action_axis)
+        check_shape(by_row, "rewards", (num_states * num_actions, num_states))
+        if isinstance(kernel, Dense):
+            return by_row.toarray().reshape(kernel.probabilities.shape)
+    else:
+        array = _states_first(rewards, "rewards", action_axis, "S")
+        shapes = (*kernel.shape, kernel.width), (*kernel.shape, num_states)
+        check_shape(array, "rewards for each transition, with states first,", *shapes)
+        if isinstance(kernel, Dense):
+            return array
+        if isinstance(kernel, Table) and kernel.overflow is None and array.shape == shapes[0]:
+            return array, None
+        check_shape(array, "rewards for each transition, with states first,", shapes[1])
+        by_row = namespace(array, kernel).asarray(array).reshape(-1, num_states)
+    if not isinstance(kernel, Table):
+        raise ValueError("A function model takes the reward of each transition from its step.")
+    rows = np.repeat(np.arange(num_states * num_actions), kernel.width)
+    columns = kernel.next_states.ravel().clip(0, num_states - 1)
+    in_table = by_row[rows, columns].reshape(kernel.next_states.shape)
+    extra = kernel.overflow
+    return in_table, None if extra is None else by_row[extra.rows, extra.next_states]
+
+
+def pack_entries(
+    rows: Int[np.ndarray, "N"],
+    next_states: Int[np.ndarray, "N"],
+    probabilities: Float[np.ndarray, "N"],
+    shape: tuple[int, int],
+) -> tuple[Table, Callable[[np.ndarray], tuple]]:
+    """A table of entries in rows s·A + a, and a function that lays out another column likewise."""
+    order = np.argsort(rows, kind="stable")
+    rows = rows[order].astype(np.int32)
+    lengths = np.bincount(rows, minlength=shape[0] * shape[1])
+    width = _cheapest_width(lengths)
+    slots = np.arange(len(rows)) - (np.cumsum(lengths) - lengths)[rows]
+    fits = slots < width
+
+    def lay_out(column: np.ndarray) -> tuple[Any, Any]:
+        column = column[order]
+        table = np.zeros((len(lengths), width), column.dtype)
+        table[rows[fits], slots[fits]] = column[fits]
+        return table.reshape(*shape, width), None if fits.all() else column[~fits]
+
+    successors, extra_successors = lay_out(next_states.astype(np.int32))
+    weights, extra_weights = lay_out(probabilities.astype(np.float64))
+    overflow = None if fits.all() else Overflow(rows[~fits], extra_successors, extra_weights)  # type: ignore[arg-type]
+    return Table(successors, weights, overflow), lay_out
+
+
+def _cheapest_width(lengths: Int[np.ndarray, "R"]) -> int:
+    """A column earns its place if enough rows use it, and so do a few that avoid any overflow."""
+    if len(lengths) * lengths.max() <= max(2 * lengths.sum(), 4096):
+        return max(1, int(lengths.max()))
+    return max(1, int(np.quantile(lengths, 1 - 1 / _OVERFLOW_COST, method="lower")))
+
+
+def _read_table(sparse: Sparse, action_axis: int | None) -> Table:
+    next_states = as_array(sparse.next_states, "Sparse.next_states")
+    probabilities = as_floats(sparse.probabilities, "Sparse.probabilities")
+    if not is_integer(next_states):
+        raise TypeError(f"Sparse.next_states must hold integers, not {next_states.dtype}.")
+    check_shape(
+        probabilities, "Sparse.probabilities", next_states.shape, hint="It must match next_states."
+    )
+    return Table(
+        _states_first(next_states, "Sparse.next_states", action_axis, "K"),
+        _states_first(probabilities, "Sparse.probabilities", action_axis, "K"),
+        jax.tree.map(lambda leaf: as_array(leaf, "Sparse.overflow"), sparse.overflow),
+    )
+
+
+def _states_first(array: Any, name: str, action_axis: int | None, last: str) -> Any:
+    if array.ndim != (2 if action_axis is None else 3) or array.size == 0:
+        hints = {
+            2: " Use jaxmdp.MRP for a model without actions.",
+            3: " Use jaxmdp.MDP for actions.",
+        }
+        raise ValueError(
+            f"{name} must have shape {_layout(action_axis, last)}, not {array.shape}."
+            + (hints.get(array.ndim, "") if array.size else " No axis may be empty.")
+        )
+    return array[:, None] if action_axis is None else array.swapaxes(0, 1 - action_axis)
+
+
+def _layout(action_axis: int | None, last: str) -> str:
+    return {None: f"(S, {last})", 0: f"(A, S, {last})", 1: f"(S, A, {last})"}[action_axis]
+
+
+def _stack_rows(data: Any, name: str, action_axis: int | None) -> scipy.sparse.csr_array:
+    """One matrix with a row s·A + a for each state and action."""
+    if scipy.sparse.issparse(data):
+        matrix, actions_first = scipy.sparse.csr_array(data, dtype=np.float64), action_axis == 0
+    else:
+        blocks = [scipy.sparse.csr_array(block, dtype=np.float64) for block in data]
+        for action, block in enumerate(blocks):
+            check_shape(block, f"{name}[{action}]", (blocks[0].shape[1],) * 2)
+        matrix, actions_first = scipy.sparse.vstack(blocks, format="csr"), True
+    num_rows, num_states = matrix.shape
+    if (
+        not num_rows
+        or not num_states
+        or num_rows % num_states
+        or (action_axis is None and num_rows != num_states)
+    ):
+        layout = "(S, S)" if action_axis is None else "(S·A, S)"
+        raise ValueError(
+            f"A sparse matrix of {name} must have shape {layout}, not {matrix.shape}. "
+            "If it lists only some states and actions, use jaxmdp.MDP.from_pairs."
+        )
+    return (
+        matrix[np.arange(num_rows).reshape(-1, num_states).T.ravel()] if actions_first else matrix
+    )

@@ -1,0 +1,98 @@
+"""Turning users' numbers into arrays, and the few array idioms that the layers share."""
+
+from types import ModuleType
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int, PyTree, Shaped
+
+from jaxmdp.support.types import Input
+
+
+def default_float() -> np.dtype:
+    """float32, or float64 where JAX has it enabled."""
+    return jax.dtypes.canonicalize_dtype(np.float64)
+
+
+def is_traced(*trees: PyTree) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+
+
+def namespace(*trees: PyTree) -> ModuleType:
+    """NumPy for concrete data, so that checks run at once, in float64 and without compiling."""
+    return jnp if is_traced(*trees) else np
+
+
+def as_array(data: Input, name: str) -> Any:
+    """`data` as a NumPy array of real numbers, or as a JAX array if it is traced."""
+    if isinstance(data, jax.core.Tracer):
+        return data
+    if np.ma.is_masked(data):
+        raise ValueError(f"{name} has masked entries. Fill them in first.")
+    try:
+        array = np.asarray(data)
+    except jax.errors.TracerArrayConversionError:
+        return jnp.asarray(data)
+    except ValueError as error:
+        raise ValueError(f"{name} must be rectangular, but its rows differ in length.") from error
+    if array.dtype.kind in "biuf":
+        return array
+    # Fractions and nullable columns arrive as objects, and bfloat16 as raw bytes.
+    if array.dtype.kind in "OV" and data is not None:
+        try:
+            return array.astype(np.float64)
+        except (TypeError, ValueError):
+            pass
+    raise TypeError(f"{name} must hold real numbers, not {type(data).__name__} of {array.dtype}.")
+
+
+def as_floats(data: Input, name: str) -> Any:
+    """Like `as_array`, in float64 while concrete and in JAX's default float when traced."""
+    array = as_array(data, name)
+    return array.astype(default_float()) if is_traced(array) else np.asarray(array, np.float64)
+
+
+def is_integer(array: Any) -> bool:
+    return array.dtype.kind in "iu"
+
+
+def is_float(array: Any) -> bool:
+    return jnp.issubdtype(array.dtype, jnp.floating)
+
+
+def to_device(tree: PyTree) -> PyTree:
+    """JAX arrays in the default float. Concrete data stays concrete, even inside `jit`."""
+
+    def move(leaf: Any) -> Array:
+        if is_traced(leaf):
+            return leaf
+        with jax.ensure_compile_time_eval():
+            return jax.device_put(
+                leaf.astype(default_float(), copy=False) if is_float(leaf) else leaf
+            )
+
+    return jax.tree.map(move, tree)
+
+
+def cast_floats(tree: PyTree, dtype: Any) -> PyTree:
+    def cast(leaf: Any) -> Array:
+        leaf = jnp.asarray(leaf)
+        return leaf.astype(dtype) if is_float(leaf) else leaf
+
+    return jax.tree.map(cast, tree)
+
+
+def matmul(left: Float[Array, "..."], right: Float[Array, "..."]) -> Float[Array, "..."]:
+    """A product that accelerators may not round to TF32 or bfloat16."""
+    return jnp.matmul(left, right, precision=jax.lax.Precision.HIGHEST)
+
+
+def take(table: Shaped[Array, "N ..."], index: Int[Array, "..."]) -> Shaped[Array, "..."]:
+    """`table[index]` for indices already known to be in range."""
+    return table.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def max_norm(array: Float[Array, "..."]) -> Float[Array, ""]:
+    return jnp.abs(array).max()

@@ -1,0 +1,50 @@
+"""Helpers for writing derivative rules."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import jax
+from jax.custom_derivatives import SymbolicZero
+from jax.interpreters import ad
+from jaxtyping import Array, PyTree
+
+from jaxmdp.support.arrays import is_float
+
+T = TypeVar("T")
+
+
+def with_derivative(value: T, formula: T) -> T:
+    """`value`, with the derivatives of `formula`, which is another way to compute it.
+
+    Under `jit`, `formula` is dead code unless a derivative is taken.
+    """
+    return jax.tree.map(lambda a, b: _graft(a, b) if is_float(a) else a, value, formula)
+
+
+@jax.custom_jvp
+def _graft(value: Array, formula: Array) -> Array:
+    return value
+
+
+@_graft.defjvp
+def _graft_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    return _graft(*primals), tangents[1]
+
+
+def is_zero(tangent: Any) -> bool:
+    return isinstance(tangent, ad.Zero | SymbolicZero)
+
+
+def sparse_jvp(
+    function: Callable[[list[Array]], PyTree], primals: Sequence[Array], tangents: Sequence[Any]
+) -> PyTree:
+    """The tangent of `function(primals)`, without building arrays for symbolic zero tangents."""
+    moving = [
+        i for i, tangent in enumerate(tangents) if not is_zero(tangent) and is_float(primals[i])
+    ]
+
+    def of_moving(*values: Array) -> PyTree:
+        moved = dict(zip(moving, values, strict=True))
+        return function([moved.get(i, primal) for i, primal in enumerate(primals)])
+
+    return jax.jvp(of_moving, [primals[i] for i in moving], [tangents[i] for i in moving])[1]

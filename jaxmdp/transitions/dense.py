@@ -1,0 +1,103 @@
+"""Transitions held as a full array."""
+
+from typing import ClassVar
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float, Shaped
+
+from jaxmdp.support.arrays import is_integer, matmul, namespace, take
+from jaxmdp.support.types import ActionMask, Actions, Matrix, PerAction, PerState, Policy, pytree
+from jaxmdp.transitions.categorical import Categorical
+from jaxmdp.transitions.kernel import SHORT_AXIS, Chain, Kernel, Reduction, Sampler, Term, combine
+
+
+@pytree
+class Dense(Kernel):
+    probabilities: Float[Array, "S A S"]
+
+    is_dense: ClassVar[bool] = True
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.probabilities.shape[-3], self.probabilities.shape[-2]
+
+    @property
+    def width(self) -> int:
+        return self.probabilities.shape[-1]
+
+    @property
+    def _rows(self) -> Float[Array, "S*A S"]:
+        return self.probabilities.reshape(-1, self.width)
+
+    def expect(self, values: PerState) -> PerAction:
+        return matmul(self._rows, values).reshape(self.shape)
+
+    def push(self, mass: PerAction) -> PerState:
+        return matmul(mass.ravel(), self._rows)
+
+    def fold(
+        self, term: Term, there: Shaped[Array, "S"], here: Shaped[Array, "S #A"], how: Reduction
+    ) -> Shaped[Array, "S A"]:
+        return getattr(term(self.probabilities, there[None, None], here[..., None]), how)(axis=-1)
+
+    def spread(self, term: Term, here: PerAction) -> PerState:
+        return term(self.probabilities, here[..., None]).sum(axis=(0, 1))
+
+    def select(self, actions: Actions) -> "Dense":
+        return Dense(
+            jnp.take_along_axis(self.probabilities, actions[:, None, None], 1, mode="clip")
+        )
+
+    def merge(self, weights: PerAction) -> "Dense":
+        return Dense(self.mix(weights)[:, None])
+
+    def mix(self, weights: PerAction) -> Matrix:
+        num_actions = self.shape[1]
+        if num_actions > SHORT_AXIS:
+            return matmul(weights[:, None], self.probabilities)[:, 0]
+        terms = [weights[:, a, None] * self.probabilities[:, a] for a in range(num_actions)]
+        return combine(terms, "sum")
+
+    def under(self, policy: Policy) -> Chain:
+        if is_integer(policy):
+            return super().under(policy)
+        return self.merge(policy).under(jnp.zeros(self.shape[0], jnp.int32))
+
+    def audit(self) -> tuple[PerAction, ActionMask]:
+        return self.probabilities.sum(axis=-1), self.probabilities.min(axis=-1) >= 0
+
+    def row(self, state: int, action: int) -> tuple[np.ndarray, np.ndarray]:
+        return np.arange(self.width), np.asarray(self.probabilities)[state, action]
+
+    def settle(self, totals: PerAction, keep: ActionMask) -> "Dense":
+        xp = namespace(self, keep)
+        scaled = self.probabilities / xp.where(keep, totals, 1)[..., None]
+        stay = xp.eye(self.width, dtype=bool)[:, None]
+        return Dense(xp.where(keep[..., None], scaled, stay.astype(scaled.dtype)))
+
+    def mean_reward(self, payoffs: Float[Array, "S A S"]) -> PerAction:
+        return weighted_payoffs(self.probabilities, payoffs).sum(axis=-1)
+
+    def sampler(self, payoffs: Float[Array, "S A S"] | None) -> Sampler:
+        successors = Categorical.of_rows(lax.stop_gradient(self._rows))
+
+        def sample(bits: Array, states: Array, actions: Array) -> tuple[Array, Array | None]:
+            rows = states * self.shape[1] + actions
+            drawn = successors.draw(bits, rows)
+            return drawn, None if payoffs is None else take(
+                payoffs.ravel(), rows * self.width + drawn
+            )
+
+        return sample
+
+
+def weighted_payoffs(
+    probabilities: Float[Array, "*edges"], payoffs: Float[Array, "*edges"]
+) -> Float[Array, "*edges"]:
+    """Their product, ignoring NaN and infinite rewards of transitions that never happen."""
+    xp = namespace(probabilities, payoffs)
+    finite = xp.isfinite(payoffs)
+    unusual = xp.where(probabilities > 0, payoffs, 0)
+    return xp.where(finite, probabilities * xp.where(finite, payoffs, 0), unusual)

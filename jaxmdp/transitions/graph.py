@@ -1,0 +1,67 @@
+"""Which states can reach which. Only whether a probability is positive matters here."""
+
+from collections.abc import Callable
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Int, Shaped
+
+from jaxmdp.support.arrays import take
+from jaxmdp.support.types import ActionMask, StateMask
+from jaxmdp.transitions.kernel import Chain, Kernel
+
+
+def fixed_point(step: Callable[[Array], Array], start: Shaped[Array, "..."]) -> Array:
+    """Apply a monotone `step` until nothing changes."""
+
+    def advance(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        following = step(state[0])
+        return following, (following != state[0]).any()
+
+    return lax.while_loop(lambda state: state[1], advance, (start, jnp.bool_(True)))[0]
+
+
+def best_successor(kernel: Kernel, scores: Int[Array, "S"]) -> Int[Array, "S A"]:
+    """The highest of the non-negative `scores` that each state and action can move to."""
+    return kernel.fold(
+        lambda p, there, _: jnp.where(p > 0, there, 0), scores, scores[:, None], "max"
+    )
+
+
+def can_enter(kernel: Kernel, targets: StateMask) -> ActionMask:
+    return kernel.expect(targets.astype(float)) > 0
+
+
+def reachable(chain: Chain, sources: StateMask) -> StateMask:
+    """The states that the chain can visit from `sources`, these included."""
+    return fixed_point(lambda seen: seen | (chain.push(seen.astype(float)) > 0), sources)
+
+
+def class_roots(chain: Chain) -> StateMask:
+    """The highest-numbered state of each recurrent class.
+
+    A state is one if it is the highest that it can reach, and so it is for every state it reaches.
+    """
+    num_states = chain.kernel.shape[0]
+    states = jnp.arange(num_states, dtype=jnp.int32)
+    highest = _best_reachable(chain, states)
+    lowest_of_highest = highest[_best_reachable(chain, jnp.argsort(-highest).astype(jnp.int32))]
+    return (highest == states) & (lowest_of_highest == states)
+
+
+def recurrent_states(chain: Chain) -> StateMask:
+    """The states that the chain, once there, returns to for ever."""
+    return reachable(chain, class_roots(chain))
+
+
+def _best_reachable(chain: Chain, order: Int[Array, "S"]) -> Int[Array, "S"]:
+    """For each state, the state it can reach that comes last in `order`."""
+
+    def look_further(ranks: Int[Array, "S"]) -> Int[Array, "S"]:
+        ahead = jnp.where(chain.weights > 0, best_successor(chain.kernel, ranks), 0).max(axis=1)
+        ranks = jnp.maximum(ranks, ahead)
+        # What my best state reaches, I reach: this crosses a long path in few steps.
+        return take(ranks, take(order, ranks))
+
+    ranks = jnp.zeros_like(order).at[order].set(jnp.arange(len(order), dtype=order.dtype))
+    return take(order, fixed_point(look_further, ranks))

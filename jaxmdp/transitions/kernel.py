@@ -1,0 +1,177 @@
+"""The operations that algorithms may ask of transition probabilities, however they are stored."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from functools import reduce
+from typing import Any, ClassVar, Literal, Self, TypeAlias
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float, Int, Shaped, UInt32
+
+from jaxmdp.support.arrays import is_integer
+from jaxmdp.support.types import ActionMask, Actions, Matrix, PerAction, PerState, Policy, pytree
+
+Term: TypeAlias = Callable[..., Array]
+"""An elementwise function of a transition's probability and of numbers at its ends."""
+
+Reduction: TypeAlias = Literal["sum", "max"]
+
+Sampler: TypeAlias = Callable[
+    [UInt32[Array, "N"], Int[Array, "N"], Int[Array, "N"]],
+    tuple[Int[Array, "N"], Float[Array, "N"] | None],
+]
+"""(random bits, states, actions) -> next states, and the transitions' own rewards if any."""
+
+SHORT_AXIS = 16
+"""XLA's CPU backend reduces an axis this short several times faster when it is written out."""
+
+
+class Kernel(ABC):
+    """Transition probabilities P(s' | s, a)."""
+
+    is_dense: ClassVar[bool] = False
+
+    @property
+    @abstractmethod
+    def shape(self) -> tuple[int, int]:
+        """The numbers of states and of actions."""
+
+    @property
+    @abstractmethod
+    def width(self) -> int:
+        """How many successors are held for each state and action."""
+
+    @abstractmethod
+    def fold(
+        self, term: Term, there: Shaped[Array, "S"], here: Shaped[Array, "S #A"], how: Reduction
+    ) -> Shaped[Array, "S A"]:
+        """Reduce `term(P(s' | s, a), there[s'], here[s, a])` over the successors s'."""
+
+    @abstractmethod
+    def spread(self, term: Term, here: PerAction) -> PerState:
+        """Sum `term(P(s' | s, a), here[s, a])` over the pairs (s, a) that lead to each s'."""
+
+    @abstractmethod
+    def select(self, actions: Actions) -> "Kernel":
+        """The one-action kernel that takes `actions[s]` in each state."""
+
+    @abstractmethod
+    def merge(self, weights: PerAction) -> "Kernel":
+        """The one-action kernel Σ_a weights[s, a] P(s' | s, a), stored as this one is."""
+
+    @abstractmethod
+    def mix(self, weights: PerAction) -> Matrix:
+        """Σ_a weights[s, a] P(s' | s, a) as a dense matrix."""
+
+    @abstractmethod
+    def audit(self) -> tuple[PerAction, ActionMask]:
+        """Each row's sum, and whether it is free of negative entries and unknown successors."""
+
+    @abstractmethod
+    def row(self, state: int, action: int) -> tuple[np.ndarray, np.ndarray]:
+        """The successors and probabilities of one concrete row, to show in an error."""
+
+    @abstractmethod
+    def settle(self, totals: PerAction, keep: ActionMask) -> Self:
+        """Divide the rows to `keep` by their `totals`, and make the others stay where they are."""
+
+    @abstractmethod
+    def mean_reward(self, payoffs: Any) -> PerAction:
+        """The expectation of rewards given for each transition, laid out like this kernel."""
+
+    @abstractmethod
+    def sampler(self, payoffs: Any) -> Sampler:
+        """Build the tables from which successors, and their `payoffs` if any, are drawn."""
+
+    @property
+    def size(self) -> int:
+        """The number of entries that one pass visits."""
+        return self.shape[0] * self.shape[1] * self.width
+
+    def expect(self, values: PerState) -> PerAction:
+        """Σ_s' P(s' | s, a) values[s']."""
+        return self.fold(lambda p, there, _: p * there, values, values[:, None], "sum")
+
+    def push(self, mass: PerAction) -> PerState:
+        """Σ_(s, a) mass[s, a] P(s' | s, a), the transpose of `expect`."""
+        return self.spread(jnp.multiply, mass)
+
+    def drift(self, values: PerState) -> PerAction:
+        """`expect(values) − values` without cancellation, as if rows summed to exactly 1."""
+        return self.fold(lambda p, there, here: p * (there - here), values, values[:, None], "sum")
+
+    def variation(self, values: PerState) -> PerAction:
+        """The sum of the sizes of the terms of `drift`, which is the scale of its rounding."""
+        return self.fold(
+            lambda p, there, here: p * jnp.abs(there - here), values, values[:, None], "sum"
+        )
+
+    def row_sums(self) -> PerAction:
+        """1 up to rounding. Dividing by this keeps float32 rows from leaking over many steps."""
+        return lax.stop_gradient(self.expect(jnp.ones(self.shape[0], float)))
+
+    def weighted(self, policy: Policy) -> "Chain":
+        """The chain that `policy` induces, with no work done in advance."""
+        if is_integer(policy):
+            chosen = self if self.shape[1] == 1 else self.select(policy)
+            return Chain(chosen, jnp.ones((self.shape[0], 1), float))
+        return Chain(self, policy)
+
+    def under(self, policy: Policy) -> "Chain":
+        """The chain that `policy` induces, made ready for many products."""
+        return self.weighted(policy).normalized()
+
+
+@pytree
+class Chain:
+    """The Markov chain P(s' | s) = Σ_a weights[s, a] kernel(s' | s, a)."""
+
+    kernel: Kernel
+    weights: PerAction
+
+    def normalized(self) -> "Chain":
+        totals = lax.stop_gradient(self.average(self.kernel.row_sums()))
+        return Chain(self.kernel, self.weights / totals[:, None])
+
+    def average(self, table: PerAction) -> PerState:
+        return reduce_last(self.weights * table, "sum")
+
+    def expect(self, values: PerState) -> PerState:
+        return self.average(self.kernel.expect(values))
+
+    def push(self, mass: PerState) -> PerState:
+        return self.kernel.push(self.weights * mass[:, None])
+
+    def drift(self, values: PerState) -> PerState:
+        return self.average(self.kernel.drift(values))
+
+    def net_inflow(self, mass: PerState) -> PerState:
+        """`push(mass) − mass`, with no mass gained or lost to rounding.
+
+        Each flow is split into a whole number of units, which add up exactly, and a remainder.
+        """
+        exponent = jnp.frexp(jnp.abs(mass).sum())[1] - (jnp.finfo(mass.dtype).nmant - 2)
+        unit = jnp.ldexp(jnp.ones((), mass.dtype), jnp.maximum(exponent, -1000))
+        units = self.weights * (mass / unit)[:, None]
+
+        def net(part: Callable[[Array], Array]) -> PerState:
+            inflow = self.kernel.spread(lambda p, here: part(p * here), units)
+            outflow = self.kernel.fold(lambda p, _, here: part(p * here), mass, units, "sum")
+            return inflow - outflow.sum(axis=1)
+
+        return unit * (net(jnp.rint) + net(lambda flow: flow - jnp.rint(flow)))
+
+    def matrix(self) -> Matrix:
+        return self.kernel.mix(self.weights)
+
+
+def reduce_last(array: Shaped[Array, "*rows N"], how: Reduction) -> Shaped[Array, "*rows"]:
+    if array.shape[-1] > SHORT_AXIS:
+        return getattr(array, how)(axis=-1)
+    return combine([array[..., i] for i in range(array.shape[-1])], how)
+
+
+def combine(terms: list[Array], how: Reduction) -> Array:
+    return reduce(jnp.add if how == "sum" else jnp.maximum, terms)
