@@ -1,5 +1,6 @@
 """A differentiable solver for finite Markov reward and decision processes, on JAX."""
 
+from jaxmdp import examples
 from jaxmdp.control.solution import Solution
 from jaxmdp.control.solve import solve
 from jaxmdp.evaluation.backups import backup, greedy_policy, optimal_backup
@@ -34,6 +35,7 @@ __all__ = [
     "backup",
     "discounted_return",
     "evaluate",
+    "examples",
     "expected_return",
     "greedy_policy",
     "induced_mrp",

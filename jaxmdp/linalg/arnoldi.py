@@ -4,8 +4,8 @@ Arnoldi's process gives P Qᵀ = Qᵀ H + h q eᵀ, with Q orthonormal and H Hes
 Each γ then costs a solve with the small matrix I − γH, and its residual is a multiple of q.
 """
 
+import math
 from collections.abc import Callable
-from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -13,99 +13,79 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from jaxmdp.linalg.bicgstab import scrambled
-from jaxmdp.linalg.system import ROUNDING, Equation
-from jaxmdp.support.arrays import matmul
-from jaxmdp.support.types import Count, Flag, PerState, Scalar
-
-_BLOCK = 32
-_SMALL_SIZES = (64, 256)
-"""Shapes are static, so the small solves are compiled for a few sizes and the least is picked."""
+from jaxmdp.linalg.system import Equation
+from jaxmdp.support.arrays import dot, matmul
+from jaxmdp.support.types import Count, Flag, Matrix, PerState, Scalar
 
 
 class Basis(NamedTuple):
     vectors: Float[Array, "M S"]
-    columns: Float[Array, "M M"]
+    """The rows of Q, then zeros."""
+    columns: Float[Array, "M M+1"]
     """Row j is column j of H."""
     size: Count
-    shrinkage: Float[Array, "M"]
-    """With j vectors, the seed's residual at the hardest γ is `vectors[j] / shrinkage[j]`."""
+    overhang: Scalar
+    """The norm of h q."""
 
 
-def start_basis(seed: PerState, limit: int) -> Basis:
-    capacity = _BLOCK * (limit // _BLOCK + 1)
-    vectors = jnp.zeros((capacity, len(seed))).at[0].set(seed / jnp.linalg.norm(seed))
-    shrinkage = jnp.zeros(capacity).at[0].set(1)
-    return Basis(vectors, jnp.zeros((capacity, capacity)), jnp.int32(0), shrinkage)
+def usual_limit(num_states: int) -> int:
+    """Enough vectors for a chain that diffuses over a plane, as a gridworld does."""
+    return min(num_states, 32 + 10 * math.isqrt(num_states))
 
 
-def extend(basis: Basis, hardest: Equation, reduction: Scalar, limit: int) -> Basis:
-    """Add vectors until the seed's residual in `hardest` has fallen by `reduction`."""
-    num_states = basis.vectors.shape[1]
-    seed_norm = hardest.norm(basis.vectors[0])
+def krylov_basis(seed: PerState, hardest: Equation, reduction: Scalar, limit: int) -> Basis:
+    """Add vectors until the residual of `seed` in the `hardest` equation falls by `reduction`."""
+    first = seed / jnp.sqrt(dot(seed, seed))
+    wanted = reduction * hardest.norm(first)
 
-    def advance(basis: Basis) -> Basis:
-        vectors, columns, size, shrinkage = basis
-        image = hardest.move(vectors[size])
-        rest, column = _orthogonalize(vectors, size, image)
-        # Once the basis spans an invariant subspace, it goes on in a new direction.
-        spanned = matmul(rest, rest) <= ROUNDING**2 * matmul(image, image)
-        rest = jnp.where(spanned, scrambled(num_states, size) - 0.5, rest)
-        rest, correction = _orthogonalize(vectors, size, rest)
-        length = jnp.maximum(jnp.sqrt(matmul(rest, rest)), 1e-150)
-        column = jnp.where(spanned, column, (column + correction).at[size + 1].set(length))
-        shrunk = shrinkage[size] / hardest.discount.gamma - matmul(column, shrinkage)
-        return Basis(
-            vectors.at[size + 1].set(rest / length),
-            columns.at[size].set(column),
-            size + 1,
-            shrinkage.at[size + 1].set(shrunk / column[size + 1]),
-        )
+    def advance(state: tuple[Basis, PerState, Array]) -> tuple[Basis, PerState, Array]:
+        (vectors, columns, size, _), newest, shrinkage = state
+        vectors = vectors.at[size].set(newest)
+        rest, column = hardest.move(newest), jnp.zeros(limit)
+        for _ in range(2):  # One pass leaves rounding errors that grow as the basis converges.
+            parts = matmul(vectors, rest)
+            rest, column = rest - matmul(parts, vectors), column + parts
+        length = jnp.sqrt(dot(rest, rest))
+        column = jnp.pad(column, (0, 1)).at[size + 1].set(length)
+        # With j vectors, the residual is vector j over shrinkage[j], which needs no solve.
+        shrunk = (shrinkage[size] / hardest.discount.gamma - dot(column, shrinkage)) / length
+        basis = Basis(vectors, columns.at[size].set(column), size + 1, hardest.norm(rest))
+        return basis, rest / length, shrinkage.at[size + 1].set(shrunk)
 
-    def unfinished(basis: Basis) -> Flag:
-        residual = hardest.norm(basis.vectors[basis.size]) / jnp.abs(basis.shrinkage[basis.size])
-        return (basis.size < limit) & ((residual > reduction * seed_norm) | (reduction == 0))
+    def unfinished(state: tuple[Basis, PerState, Array]) -> Flag:
+        basis, newest, shrinkage = state
+        return (basis.size < limit) & (hardest.norm(newest) > wanted * jnp.abs(shrinkage[basis.size]))
 
-    return lax.while_loop(unfinished, advance, basis)
+    empty = Basis(jnp.zeros((limit, len(seed))), jnp.zeros((limit, limit + 1)), jnp.int32(0), jnp.zeros(()))
+    return lax.while_loop(unfinished, advance, (empty, first, jnp.zeros(limit + 1).at[0].set(1)))[0]
 
 
-def _orthogonalize(
-    vectors: Float[Array, "M S"], last: Count, vector: PerState
-) -> tuple[PerState, Float[Array, "M"]]:
-    """`vector` less its parts along `vectors[: last + 1]`, and the sizes of those parts."""
-
-    def remove_block(index: Count, state: tuple[Array, Array]) -> tuple[Array, Array]:
-        block = lax.dynamic_slice_in_dim(vectors, index * _BLOCK, _BLOCK)
-        parts = matmul(block, state[0])
-        all_parts = lax.dynamic_update_slice_in_dim(state[1], parts, index * _BLOCK, axis=0)
-        return state[0] - matmul(parts, block), all_parts
-
-    start = vector, jnp.zeros(len(vectors))
-    return lax.fori_loop(jnp.int32(0), last // _BLOCK + 1, remove_block, start)
+def complete_basis(matrix: Matrix) -> Basis:
+    """LAPACK's Hessenberg reduction, which serves any chain and right-hand side. CPU only."""
+    packed, scales = lax.linalg.hessenberg(matrix)
+    inner = lax.linalg.householder_product(packed[1:, :-1], scales)
+    vectors = jnp.pad(inner.T, ((1, 0), (1, 0))).at[0, 0].set(1)
+    columns = jnp.pad(jnp.triu(packed, -1).T, ((0, 0), (0, 1)))
+    return Basis(vectors, columns, jnp.int32(len(matrix)), jnp.zeros(()))
 
 
 def solve_in_basis(
     basis: Basis, member: Callable[[Count], Equation], count: int
 ) -> tuple[Float[Array, "B S"], Bool[Array, "B"]]:
     """Each member's solution within the basis, and whether it is certified."""
+    vectors, columns, size, overhang = basis
 
-    def solve_with(capacity: int, index: Count) -> tuple[PerState, Flag]:
-        equation, size = member(index), basis.size
-        vectors = jnp.where(jnp.arange(capacity)[:, None] < size, basis.vectors[:capacity], 0)
-        parts = matmul(vectors, equation.rhs)
-        outside = equation.norm(equation.rhs - matmul(parts, vectors))
-        gamma = equation.discount.gamma
-        weights = _solve_shifted(basis.columns[:capacity, :capacity], size, gamma, parts)
+    def solve(index: Count) -> tuple[PerState, Flag]:
+        equation = member(index)
+        gamma, parts = equation.discount.gamma, matmul(vectors, equation.rhs)
+        weights = _solve_shifted(columns[:, :-1], size, gamma, parts)
         solution = matmul(weights, vectors)
-        cut_off = jnp.abs(gamma * basis.columns[size - 1, size] * weights[size - 1])
-        residual = outside + cut_off * equation.norm(basis.vectors[size])
+        outside = equation.norm(equation.rhs - matmul(parts, vectors))
+        residual = outside + gamma * jnp.abs(weights[size - 1]) * overhang
         certified = equation.certifies(residual, equation.norm(solution))
         return solution, certified & ~equation.discount.is_one
 
-    sizes = [size for size in _SMALL_SIZES if 2 * size <= len(basis.vectors)]
-    branches = [jax.vmap(partial(solve_with, size)) for size in (*sizes, len(basis.vectors))]
-    branch = sum((basis.size > size).astype(jnp.int32) for size in sizes)
-    return lax.switch(branch, branches, jnp.arange(count, dtype=jnp.int32))
+    return jax.vmap(solve)(jnp.arange(count, dtype=jnp.int32))
 
 
 def _solve_shifted(

@@ -8,7 +8,7 @@ from jax import lax
 
 from jaxmdp.linalg.refinement import refine
 from jaxmdp.linalg.system import ROUNDING, Equation
-from jaxmdp.support.arrays import matmul
+from jaxmdp.support.arrays import dot
 from jaxmdp.support.types import Count, Flag, PerState, Scalar
 
 _POWER = 4
@@ -17,8 +17,8 @@ _FIRST_ROUND = 64
 _DIVERGED = 1e8
 
 
-def solve_iteratively(equation: Equation, start: PerState | None) -> PerState:
-    return refine(equation, start, partial(correct, equation))
+def solve_iteratively(equation: Equation) -> PerState:
+    return refine(equation, partial(correct, equation))
 
 
 def _leap(equation: Equation, x: PerState) -> PerState:
@@ -89,17 +89,17 @@ def _bicgstab(
 ) -> tuple[PerState, PerState, Scalar]:
     """The iterate with the least residual, which may be zero; that residual; and its norm."""
     # A sparse right-hand side is soon orthogonal to the residuals, so it makes a poor shadow.
-    shadow = rhs + equation.norm(rhs) / len(rhs) * scrambled(len(rhs), 0)
+    shadow = rhs + equation.norm(rhs) / len(rhs) * _scrambled(len(rhs))
 
     def advance(state: _State) -> _State:
         image = state.direction - _leap(equation, state.direction)
-        alpha = state.overlap / matmul(shadow, image)
+        alpha = state.overlap / dot(shadow, image)
         halfway = state.residual - alpha * image
         smoothed = halfway - _leap(equation, halfway)
-        omega = jnp.nan_to_num(matmul(smoothed, halfway) / matmul(smoothed, smoothed))
+        omega = jnp.nan_to_num(dot(smoothed, halfway) / dot(smoothed, smoothed))
         solution = state.solution + alpha * state.direction + omega * halfway
         residual = halfway - omega * smoothed
-        overlap, norm = matmul(shadow, residual), equation.norm(residual)
+        overlap, norm = dot(shadow, residual), equation.norm(residual)
         beta = overlap / state.overlap * alpha / omega
         better = norm < state.best_norm
         return _State(
@@ -119,12 +119,12 @@ def _bicgstab(
         return (state.best_norm > wanted) & healthy & (state.steps < max_steps)
 
     zero, norm = jnp.zeros_like(rhs), equation.norm(rhs)
-    start = _State(zero, rhs, rhs, matmul(shadow, rhs), norm, zero, rhs, norm, jnp.int32(0))
+    start = _State(zero, rhs, rhs, dot(shadow, rhs), norm, zero, rhs, norm, jnp.int32(0))
     end = lax.while_loop(unfinished, advance, start)
     return end.best_solution, end.best_residual, end.best_norm
 
 
-def scrambled(length: int, seed: Count | int) -> PerState:
+def _scrambled(length: int) -> PerState:
     """A fixed vector with entries in [0, 1) that shares no structure with any model."""
     position = jnp.arange(1.0, length + 1)
-    return (position * (position + seed) * 0.6180339887498949) % 1
+    return (position * position * 0.6180339887498949) % 1

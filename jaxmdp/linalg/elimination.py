@@ -8,29 +8,43 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from jaxmdp.linalg.system import Equation
 from jaxmdp.transitions.kernel import combine
 
-
-def tableau(equation: Equation) -> Float[Array, "rows columns"]:
-    """[γP, leaks, b] for values. The transpose has [γPᵀ, b] above a row of the leaks."""
-    moves, leaks = equation.moves_and_leaks()
-    if not equation.transpose:
-        return jnp.concatenate([moves, leaks[:, None], equation.rhs[:, None]], axis=1)
-    with_leaks = jnp.concatenate([moves.T, leaks[None]])
-    return jnp.concatenate([with_leaks, jnp.pad(equation.rhs, (0, 1))[:, None]], axis=1)
+_WORTH_UNROLLING = 64
+"""A smaller batch is quicker as a loop, which XLA compiles into a single kernel."""
 
 
-def eliminate(tableaux: Float[Array, "rows columns B"], transpose: bool) -> Float[Array, "B S"]:
-    """Solve a batch of tableaux. With the batch last, each step is a few long vector operations."""
-    num_states = tableaux.shape[0] - transpose
-    is_row = jnp.arange(tableaux.shape[0])[:, None, None]
+def eliminate(
+    moves: Float[Array, "S S B"], leaks: Float[Array, "S B"], rhs: Float[Array, "S B"], transpose: bool
+) -> Float[Array, "S B"]:
+    """Solve a batch of systems. With the batch last, each step is a few long vector operations."""
+    num_states = len(rhs)
+    if transpose:
+        with_leaks = jnp.concatenate([moves.swapaxes(0, 1), leaks[None]])
+        tableau = jnp.concatenate([with_leaks, jnp.pad(rhs, ((0, 1), (0, 0)))[:, None]], axis=1)
+    else:
+        tableau = jnp.concatenate([moves, leaks[:, None], rhs[:, None]], axis=1)
+    rows = jnp.arange(len(tableau))[:, None, None]
 
-    def clear_column(k: Array, table: Array) -> Array:
-        row, column = table[k], table[:, k]
-        exits = column if transpose else row
-        pivot = combine([jnp.where(j > k, exits[j], 0) for j in range(1, num_states + 1)], "sum")
-        row = (row / pivot)[None]
-        return jnp.where(is_row == k, row, table + column[:, None] * row)
+    def clear_first_column(k: Array | int, tableau: Array) -> Array:
+        """The first column belongs to state k. It is cleared and dropped."""
+        row, column = tableau[k, 1:], tableau[:, 0]
+        if transpose:
+            exits = [jnp.where(i > k, column[i], 0) for i in range(1, num_states + 1)]
+        else:
+            exits = list(row[:-1])
+        row = (row / combine(exits, "sum"))[None]
+        return jnp.where(rows == k, row, tableau[:, 1:] + column[:, None] * row)
 
-    return lax.fori_loop(0, num_states, clear_column, tableaux)[:num_states, -1].T
+    if rhs.shape[1] >= _WORTH_UNROLLING:
+        for k in range(num_states):
+            tableau = lax.optimization_barrier(clear_first_column(k, tableau))
+    else:
+        refill = (0, 0), (0, 1), (0, 0)
+        # A loop must keep its shape, so a column of zeros goes in ahead of the right-hand side.
+        def step(k: Array, tableau: Array) -> Array:
+            cleared = clear_first_column(k, tableau)
+            return jnp.concatenate([jnp.pad(cleared[:, :-1], refill), cleared[:, -1:]], axis=1)
+
+        tableau = lax.fori_loop(0, num_states, step, tableau)
+    return tableau[:num_states, -1]

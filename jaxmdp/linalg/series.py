@@ -12,7 +12,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from jaxmdp.linalg.system import Equation
-from jaxmdp.support.arrays import matmul
+from jaxmdp.support.arrays import dot, matmul
 from jaxmdp.support.types import Count, PerState
 
 _MAX_BLOCK = 64
@@ -30,7 +30,7 @@ def sum_series(
 
     def compare(index: Count) -> tuple[Array, ...]:
         equation = member(index)
-        multiple = matmul(equation.rhs, seed) / matmul(seed, seed)
+        multiple = dot(equation.rhs, seed) / dot(seed, seed)
         mismatch = equation.norm(equation.rhs - multiple * seed)
         return equation.discount.gamma, equation.discount.complement, multiple, mismatch
 

@@ -6,7 +6,7 @@ certify then goes alone to a method that always works, so one hard member slows 
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,13 +16,16 @@ from jaxtyping import Array, Bool, Float
 from jaxmdp.linalg import arnoldi
 from jaxmdp.linalg.backups import accelerated_backups
 from jaxmdp.linalg.bicgstab import solve_iteratively
-from jaxmdp.linalg.elimination import eliminate, tableau
+from jaxmdp.linalg.discount import DELICATE
+from jaxmdp.linalg.elimination import eliminate
 from jaxmdp.linalg.refinement import solve_directly
 from jaxmdp.linalg.series import sum_series
-from jaxmdp.linalg.system import Equation, System
+from jaxmdp.linalg.system import Equation, System, moves_and_leaks
+from jaxmdp.support.arrays import is_integer, matmul
 from jaxmdp.support.batch import Batch, map_chunks, map_range
-from jaxmdp.support.types import Count, PerState, Scalar
+from jaxmdp.support.types import Count, PerAction, PerState, Scalar
 from jaxmdp.transitions import Chain, Dense
+from jaxmdp.transitions.kernel import SHORT_AXIS, combine
 
 TINY = 16
 """Up to this many states, elimination beats a call to LAPACK."""
@@ -70,6 +73,11 @@ def _shortest_sweep(num_states: int) -> int:
     return max(4, min(_WORTH_A_FULL_BASIS, 1600 // num_states))
 
 
+def _as_weights(system: System) -> PerAction:
+    policy, num_actions = system.policy, system.kernel.shape[1]
+    return jax.nn.one_hot(policy, num_actions, dtype=float) if is_integer(policy) else policy
+
+
 @dataclass(frozen=True)
 class _Group:
     tasks: Batch
@@ -81,13 +89,10 @@ class _Group:
 
     def member(self, index: Count, *, lazy: bool = False) -> Equation:
         rhs, slack, system = self.tasks[index]
-        kernel, policy = system.kernel, system.policy
         if lazy and self.chain is None:
-            is_table = policy.ndim == 2
-            weights = policy if is_table else jax.nn.one_hot(policy, kernel.shape[1], dtype=float)
-            chain = kernel.weighted(weights).normalized()
+            chain = system.kernel.weighted(_as_weights(system)).normalized()
         else:
-            chain = self.chain or kernel.under(policy)
+            chain = self.chain or system.kernel.under(system.policy)
         return Equation.of(
             system, rhs, self.tolerance, chain=chain, slack=slack, transpose=self.transpose
         )
@@ -106,12 +111,29 @@ class _Group:
 
     def eliminate(self) -> Solutions:
         def solve_chunk(members: Array) -> Solutions:
-            tableaux = jax.vmap(lambda index: tableau(self.member(index)), out_axes=-1)(members)
-            return eliminate(tableaux, self.transpose)
+            def columns(function: Callable[[Equation], Any]) -> Any:
+                return jax.vmap(lambda index: function(self.member(index)), out_axes=-1)(members)
 
-        return map_chunks(
-            solve_chunk, self.count, self._chunk(self.num_states**2, _CACHE_ENTRIES // 4)
-        )
+            discounts, excluded, rhs = columns(lambda e: (e.discount, e.excluded, e.rhs))
+            moves, leaks = moves_and_leaks(self._matrices(members), discounts, excluded)
+            return eliminate(moves, leaks, rhs, self.transpose).T
+
+        return map_chunks(solve_chunk, self.count, self._chunk(self.num_states**2, _CACHE_ENTRIES // 4))
+
+    def _matrices(self, members: Array) -> Float[Array, "S S B"]:
+        """Elimination never reads a diagonal, so these rows need no normalising."""
+        kernel = self.tasks[0].system.kernel
+        if self.tasks.axes_of(self.tasks.tree.system.kernel) or len(members) == 1:
+            systems = jax.vmap(lambda index: self.tasks[index].system)(members)
+            return jax.vmap(lambda s: s.kernel.weighted(s.policy).matrix(), out_axes=-1)(systems)
+        num_actions = kernel.shape[1]
+        each_action = jnp.broadcast_to(jnp.eye(num_actions)[:, None], (num_actions, *kernel.shape))
+        matrices = jax.vmap(kernel.mix)(each_action)
+        weights = jax.vmap(lambda index: _as_weights(self.tasks[index].system), out_axes=-1)(members)
+        if num_actions > SHORT_AXIS:
+            return matmul(jnp.moveaxis(matrices, 0, -1), weights)
+        weights = lax.optimization_barrier(weights)
+        return combine([matrices[a, ..., None] * weights[:, None, a] for a in range(num_actions)], "sum")
 
     def solve_separately(self) -> Solutions:
         """Members whose chains differ, or that are too few to share anything."""
@@ -156,37 +178,25 @@ class _Group:
 
     def _sweep_in_basis(self) -> Attempt:
         is_long = self.count >= _WORTH_A_FULL_BASIS
-        limit = self.num_states if is_long else self.count * self.num_states // 50
+        limit = arnoldi.usual_limit(self.num_states)
+        limit = limit if is_long else min(limit, self.count * self.num_states // 50)
         complements = self._each(lambda equation: equation.discount.complement)
         hardest = self.member(jnp.where(complements > 0, complements, 2).argmin().astype(jnp.int32))
-        reduction = self.tolerance * jnp.maximum(hardest.discount.complement, 1e-6) / 8
-        basis = arnoldi.start_basis(self._seed(), limit)
-        if not self.tasks.axes_of(self.tasks.tree.rhs):
-            basis = arnoldi.extend(basis, hardest, reduction, limit)
+        # The right-hand sides of d/dγ lie in the seed's Krylov space, given a few more vectors.
+        rhs_varies = bool(self.tasks.axes_of(self.tasks.tree.rhs))
+        reduction = self.tolerance * jnp.maximum(hardest.discount.complement, 1e-6)
+        basis = arnoldi.krylov_basis(self._seed(), hardest, reduction / (1e3 if rhs_varies else 2), limit)
+        attempt = arnoldi.solve_in_basis(basis, self.member, self.count)
+
+        def in_complete_basis() -> Attempt:
+            matrix = hardest.chain.matrix()
+            basis = arnoldi.complete_basis(matrix.T if self.transpose else matrix)
             return arnoldi.solve_in_basis(basis, self.member, self.count)
 
-        # The right-hand sides of d/dγ lie in the seed's Krylov space, given a few more vectors.
-        # Any others need backups, and if the chain mixes too slowly for those, a complete basis.
-        def attempt(state: tuple) -> tuple:
-            basis, reduction, _ = state
-            basis = arnoldi.extend(basis, hardest, reduction, limit)
-            solutions, certified = arnoldi.solve_in_basis(basis, self.member, self.count)
-            return basis, jnp.zeros_like(reduction), self._retry_by_backups(solutions, certified)
-
-        def worth_more(state: tuple) -> Array:
-            basis, reduction, (_, certified) = state
-            many_left = (~certified).sum() >= _WORTH_A_FULL_BASIS
-            return (reduction > 0) | (many_left & (basis.size < limit))
-
-        nothing = jnp.zeros((self.count, self.num_states)), jnp.zeros(self.count, bool)
-        return lax.while_loop(worth_more, attempt, (basis, reduction / 1e3, nothing))[2]
-
-    def _retry_by_backups(self, solutions: Solutions, certified: Array) -> Attempt:
-        def retry() -> Attempt:
-            retried, now_certified = self._back_up(max(self._budget, 50), self.count)
-            return jnp.where(certified[:, None], solutions, retried), certified | now_certified
-
-        return lax.cond(8 * (~certified).sum() > self.count, retry, lambda: (solutions, certified))
+        if is_long and self.on_cpu and (rhs_varies or limit < self.num_states):
+            could_pass = ~attempt[1] & (complements >= DELICATE)
+            return lax.cond(could_pass.sum() >= _WORTH_A_FULL_BASIS // 2, in_complete_basis, lambda: attempt)
+        return attempt
 
     def _seed(self) -> PerState:
         """The usable right-hand side with the least γ, scaled to 1."""
@@ -241,7 +251,7 @@ class _Group:
         )
 
     def _solve_surely(self, equation: Equation) -> PerState:
-        return solve_directly(equation) if self.is_factorable else solve_iteratively(equation, None)
+        return solve_directly(equation) if self.is_factorable else solve_iteratively(equation)
 
     @property
     def _budget(self) -> int:

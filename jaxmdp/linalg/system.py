@@ -4,14 +4,14 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
+from jaxtyping import Array, Bool, Float
 
-from jaxmdp.linalg.discount import DELICATE, Discount
+from jaxmdp.linalg.discount import Discount
 from jaxmdp.support.arrays import max_norm
 from jaxmdp.support.batch import any_in_batch
 from jaxmdp.support.types import (
     ActionMask,
     Flag,
-    Matrix,
     PerState,
     Policy,
     Scalar,
@@ -107,21 +107,15 @@ class Equation:
         return jnp.abs(x).sum() if self.transpose else max_norm(x)
 
     def residual(self, x: PerState) -> PerState:
-        def plain() -> PerState:
-            return self.rhs + self.step(x) - x
-
-        def careful() -> PerState:
-            change = self.chain.net_inflow(x) if self.transpose else self.chain.drift(x)
-            discount = self.discount
-            return self.restrict(self.rhs - discount.complement * x + discount.gamma * change)
-
         if not self.discount.near_one:
-            return plain()
-        return lax.cond(self.is_delicate, careful, plain)
+            return self.rhs + self.step(x) - x
+        # Near γ = 1 the terms above cancel, so they are regrouped.
+        change = self.chain.net_inflow(x) if self.transpose else self.chain.drift(x)
+        return self.restrict(self.rhs - self.discount.complement * x + self.discount.gamma * change)
 
     def goal(self, size: Scalar) -> Scalar:
         """The residual at which an iteration stops, for a solution whose norm is `size`."""
-        relative = jnp.maximum(self.tolerance * self.discount.complement / 8, ROUNDING)
+        relative = jnp.maximum(self.tolerance * self.discount.complement / 2, ROUNDING)
         return jnp.maximum(relative * size, self.slack)
 
     def certifies(self, residual: Scalar, size: Scalar) -> Flag:
@@ -130,19 +124,18 @@ class Equation:
         return (residual <= jnp.maximum(allowed, self.slack)) & jnp.isfinite(size)
 
     @property
-    def is_delicate(self) -> Flag:
-        return any_in_batch(self.discount.complement < DELICATE)
-
-    @property
     def is_hopeless(self) -> Flag:
         """Whether the input was poisoned, so that the answer is NaN without any work."""
         return ~(jnp.isfinite(self.rhs).all() & self.discount.is_valid)
 
-    def moves_and_leaks(self) -> tuple[Matrix, PerState]:
-        """γP between the states that are solved for, and what each of its rows lacks of 1."""
-        moves = self.discount.gamma * self.chain.matrix()
-        leaks = jnp.full_like(self.rhs, self.discount.complement)
-        if self.excluded is None:
-            return moves, leaks
-        leaks = jnp.where(self.excluded, 1, leaks + jnp.where(self.excluded[None], moves, 0).sum(1))
-        return jnp.where(self.excluded[:, None] | self.excluded[None], 0, moves), leaks
+
+def moves_and_leaks(
+    matrix: Float[Array, "S S *B"], discount: Discount, excluded: Bool[Array, "S *B"] | None
+) -> tuple[Float[Array, "S S *B"], Float[Array, "S *B"]]:
+    """γP between the states that are solved for, and what each of its rows lacks of 1."""
+    moves = matrix * jnp.broadcast_to(discount.gamma, matrix.shape)
+    leaks = jnp.broadcast_to(discount.complement, matrix.shape[1:])
+    if excluded is None:
+        return moves, leaks
+    leaks = jnp.where(excluded, 1, leaks + jnp.where(excluded[None], moves, 0).sum(axis=1))
+    return jnp.where(excluded[:, None] | excluded[None], 0, moves), leaks

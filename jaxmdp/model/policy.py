@@ -75,20 +75,31 @@ def _check_rows(model: Model, policy: Any, is_timed: bool = False) -> Any:
                 f"but actions run from 0 to {num_actions - 1}."
             ),
         )
-    totals = policy.sum(axis=-1) if xp is np else reduce_last(policy, "sum")
-    return require(
-        ignored[:, None] | (policy >= 0),
-        lambda *i: (
-            f"policy gives {model.labels.action(i[-1])} in {_place(model, i, is_timed)} the "
-            f"probability {policy[i]}. It must not be negative or NaN."
-        ),
-    ) & require(
-        ignored | (abs(totals - 1) <= sum_tolerance(num_actions)),
-        lambda *i: (
-            f"policy sums to {totals[i]:.10g} in {_place(model, i, is_timed)}, not 1. Divide "
-            "the row by its sum, or use jaxmdp.softmax_policy for logits."
-        ),
-    )
+    totals, is_distribution = _row_totals(policy)
+
+    def complain(*row: int) -> str:
+        place = _place(model, row, is_timed)
+        if (policy[row] >= 0).all():
+            return (
+                f"policy sums to {totals[row]:.10g} in {place}, not 1. Divide the row by its sum, "
+                "or use jaxmdp.softmax_policy for logits."
+            )
+        action = int((policy[row] >= 0).argmin())
+        return (
+            f"policy gives {model.labels.action(action)} in {place} the probability "
+            f"{policy[row][action]}. It must not be negative or NaN."
+        )
+
+    return require(ignored | is_distribution, complain)
+
+
+def _row_totals(policy: Any) -> tuple[Any, Any]:
+    """The sum of each row, and whether the row is a distribution."""
+    if is_traced(policy):
+        totals, lowest = reduce_last(policy, "sum"), -reduce_last(-policy, "max")
+    else:
+        totals, lowest = policy.sum(axis=-1), policy.min(axis=-1)
+    return totals, (lowest >= 0) & (abs(totals - 1) <= sum_tolerance(policy.shape[-1]))
 
 
 def _check_mask(model: Model, policy: Any, is_timed: bool = False) -> Any:
@@ -108,13 +119,15 @@ def standardize(model: Model, policy: Policy | None) -> tuple[Policy, Flag]:
     """Under `jit`: a policy that is safe to compute with, and whether the given one was valid."""
     if policy is None:
         return jnp.zeros(model.num_states, jnp.int32), jnp.bool_(True)
-    rows_ok = _check_rows(model, policy)
-    valid = rows_ok & _check_mask(model, policy)
     if is_integer(policy):
+        valid = _check_rows(model, policy) & _check_mask(model, policy)
         return jnp.clip(policy.astype(jnp.int32), 0, model.num_actions - 1), valid
-    policy = jnp.where(model.terminal[:, None], 1, policy.astype(float))
-    totals = jax.lax.stop_gradient(reduce_last(policy, "sum"))
-    return poison(policy / totals[:, None], rows_ok), valid
+    terminal = model.terminal[:, None]
+    policy = jnp.where(terminal, 1 / model.num_actions, policy.astype(float))
+    totals, is_distribution = _row_totals(jax.lax.stop_gradient(policy))
+    takes_masked = reduce_last((policy > 0) & ~(model.action_mask | terminal), "max")
+    scales = jnp.where(is_distribution, 1 / totals, jnp.nan)
+    return policy * scales[:, None], (is_distribution & ~takes_masked).all()
 
 
 def probabilities_of(model: Model, policy: Policy) -> PerAction:

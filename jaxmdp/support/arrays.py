@@ -1,5 +1,6 @@
 """Turning users' numbers into arrays, and the few array idioms that the layers share."""
 
+from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -86,7 +87,13 @@ def cast_floats(tree: PyTree, dtype: Any) -> PyTree:
 
 def matmul(left: Float[Array, "..."], right: Float[Array, "..."]) -> Float[Array, "..."]:
     """A product that accelerators may not round to TF32 or bfloat16."""
-    return jnp.matmul(left, right, precision=jax.lax.Precision.HIGHEST)
+    # A CPU never does, and asking it not to costs ten times the time in jaxlib 0.12.
+    exact = partial(jnp.matmul, precision=jax.lax.Precision.HIGHEST)
+    return jax.lax.platform_dependent(left, right, cpu=jnp.matmul, default=exact)
+
+
+def dot(left: Float[Array, "N"], right: Float[Array, "N"]) -> Float[Array, ""]:
+    return jnp.vdot(left, right, precision=jax.lax.Precision.HIGHEST)
 
 
 def take(table: Shaped[Array, "N ..."], index: Int[Array, "..."]) -> Shaped[Array, "..."]:

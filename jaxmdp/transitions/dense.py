@@ -37,6 +37,10 @@ class Dense(Kernel):
     def push(self, mass: PerAction) -> PerState:
         return matmul(mass.ravel(), self._rows)
 
+    def staying(self) -> PerAction:
+        states = jnp.arange(self.width, dtype=jnp.int32)
+        return self.probabilities.at[states, :, states].get(mode="promise_in_bounds")
+
     def fold(
         self, term: Term, there: Shaped[Array, "S"], here: Shaped[Array, "S #A"], how: Reduction
     ) -> Shaped[Array, "S A"]:

@@ -44,8 +44,14 @@ def class_roots(chain: Chain) -> StateMask:
     """
     num_states = chain.kernel.shape[0]
     states = jnp.arange(num_states, dtype=jnp.int32)
-    highest = _best_reachable(chain, states)
-    lowest_of_highest = highest[_best_reachable(chain, jnp.argsort(-highest).astype(jnp.int32))]
+
+    def search(order: Int[Array, "S"], _: None) -> tuple[Array, Array]:
+        best = _best_reachable(chain, order)
+        return jnp.argsort(-best).astype(jnp.int32), best
+
+    # The second search is for the state whose own highest is the lowest.
+    highest, lowest = lax.scan(search, states, length=2)[1]
+    lowest_of_highest = highest[lowest]
     return (highest == states) & (lowest_of_highest == states)
 
 

@@ -108,6 +108,10 @@ class Kernel(ABC):
             lambda p, there, here: p * jnp.abs(there - here), values, values[:, None], "sum"
         )
 
+    def staying(self) -> PerAction | None:
+        """P(s | s, a), if it is at hand without a pass over the kernel."""
+        return None
+
     def row_sums(self) -> PerAction:
         """1 up to rounding. Dividing by this keeps float32 rows from leaking over many steps."""
         return lax.stop_gradient(self.expect(jnp.ones(self.shape[0], float)))

@@ -47,15 +47,23 @@ class Table(Kernel):
     def fold(
         self, term: Term, there: Shaped[Array, "S"], here: Shaped[Array, "S #A"], how: Reduction
     ) -> Shaped[Array, "S A"]:
-        if self.width > SHORT_AXIS:
-            terms = term(self.probabilities, take(there, self.next_states), here[..., None])
-            result = getattr(terms, how)(axis=-1)
-        else:
-            columns = [
-                term(self.probabilities[..., k], take(there, self.next_states[..., k]), here)
-                for k in range(self.width)
-            ]
-            result = combine(columns, how)
+        def column(k: Array | int) -> Array:
+            probabilities, next_states = (
+                lax.dynamic_index_in_dim(table, k, -1, keepdims=False, allow_negative_indices=False)
+                for table in (self.probabilities, self.next_states)
+            )
+            return term(probabilities, take(there, next_states), here)
+
+        def add_columns(result: Array, first: Array) -> tuple[Array, None]:
+            return combine([result, *(column(first + k) for k in range(SHORT_AXIS))], how), None
+
+        # Written out column by column, the gathers fuse with the sum, which is four times faster.
+        leading = (self.width - 1) % SHORT_AXIS + 1
+        result = combine([column(k) for k in range(leading)], how)
+        if leading < self.width:
+            firsts = jnp.arange(leading, self.width, SHORT_AXIS, dtype=jnp.int32)
+            result = lax.scan(add_columns, result, firsts)[0]
+        result = lax.optimization_barrier(result)  # Or XLA repeats the sum in each of its uses.
         if (extra := self.overflow) is None:
             return result
         terms = term(extra.probabilities, take(there, extra.next_states), self._at_overflow(here))

@@ -1,0 +1,47 @@
+"""Models built to test algorithms."""
+
+import numpy as np
+
+from jaxmdp.model import MDP, Sparse
+from jaxmdp.support.checks import check_count, check_fits
+
+
+def garnet(
+    num_states: int, num_actions: int, branching: int, *, seed: int = 0, sparse: bool = False
+) -> MDP:
+    """A random model that mixes fast: `branching` distinct successors for each state and action.
+
+    Probabilities are uniform on the simplex, and rewards uniform on [0, 1).
+    """
+    shape = check_count(num_states, "num_states", 1), check_count(num_actions, "num_actions", 1)
+    if check_count(branching, "branching", 1) > num_states:
+        raise ValueError(f"branching is {branching}, but there are only {num_states} states.")
+    check_fits("The transitions", (*shape, branching if sparse else num_states), 8, "Pass sparse=True.")
+    random = np.random.default_rng(seed)
+    next_states = np.empty((*shape, branching), np.int32)
+    # Floyd's sampling without replacement, for all rows at once.
+    for k, largest in enumerate(range(num_states - branching, num_states)):
+        drawn = random.integers(largest + 1, size=shape, dtype=np.int32)
+        is_taken = (next_states[..., :k] == drawn[..., None]).any(axis=-1)
+        next_states[..., k] = np.where(is_taken, largest, drawn)
+    probabilities = random.dirichlet(np.ones(branching), size=shape)
+    rewards = random.random(shape)
+    if sparse:
+        return MDP(Sparse(next_states, probabilities), rewards)
+    transitions = np.zeros((*shape, num_states))
+    np.put_along_axis(transitions, next_states, probabilities, axis=-1)
+    return MDP(transitions, rewards)
+
+
+def exploration_chain(num_states: int = 20, num_actions: int = 4) -> MDP:
+    """A chain on which the policy gradient starts exponentially small.
+
+    From state 0, action 0 steps forward and every other action steps back. Only action 0 in the
+    last state pays, with 1, and it stays there.
+    """
+    states = np.arange(check_count(num_states, "num_states", 2))
+    next_states = np.tile(np.maximum(states - 1, 0)[:, None], check_count(num_actions, "num_actions", 2))
+    next_states[:, 0] = np.minimum(states + 1, num_states - 1)
+    rewards = np.zeros(next_states.shape)
+    rewards[-1, 0] = 1
+    return MDP(Sparse(next_states[..., None], np.ones((*rewards.shape, 1))), rewards, initial=0)
