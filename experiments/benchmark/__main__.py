@@ -15,11 +15,15 @@ from experiments.benchmark.rows import ROWS
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("only", nargs="*", help="run the rows whose names contain any of these")
-    parser.add_argument("--quick", action="store_true", help="smaller sizes, where no target applies")
+    parser.add_argument(
+        "--quick", action="store_true", help="smaller sizes, where no target applies"
+    )
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--alone", action="store_true", help="time jaxmdp without its peers")
     options = parser.parse_args()
-    chosen = [i for i, row in enumerate(ROWS) if any(part in row.name for part in options.only or [""])]
+    chosen = [
+        i for i, row in enumerate(ROWS) if any(part in row.name for part in options.only or [""])
+    ]
     if not chosen:
         parser.error(f"no row's name contains any of {options.only}")
     # These pin OpenBLAS to older instructions, which would slow the peers.

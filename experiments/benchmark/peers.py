@@ -49,7 +49,9 @@ def mdpax_inventory(life: int, lead: int, gamma: float, tol: float):
 
     def solve():
         problem = DeMoorSingleProductPerishable(max_useful_life=life, lead_time=lead)
-        solver = ValueIteration(problem, gamma=gamma, epsilon=tol, convergence_test="max_diff", verbose=0)
+        solver = ValueIteration(
+            problem, gamma=gamma, epsilon=tol, convergence_test="max_diff", verbose=0
+        )
         return solver.solve(max_iterations=10**5).values
 
     return solve
@@ -65,7 +67,9 @@ def quantecon_returns(mrp: jm.MRP, gamma: float, episodes: int, horizon: int):
     def simulate():
         paths = chain.simulate_indices(horizon, starts, episodes, random_state=next(seeds))
         return lambda: (
-            (np.array(mrp.rewards)[paths] @ gamma ** np.arange(horizon)).reshape(episodes, -1).mean(0)
+            (np.array(mrp.rewards)[paths] @ gamma ** np.arange(horizon))
+            .reshape(episodes, -1)
+            .mean(0)
         )
 
     return simulate

@@ -32,7 +32,7 @@ def policy_iteration(transitions, rewards, gamma):
     def improve(state):
         actions = state[0]
         current = mrp_values(transitions[states, actions], rewards[states, actions], gamma)
-        table = rewards + gamma * transitions @ current
+        table = rewards + gamma * (transitions @ current)
         margin = 16 * jnp.finfo(table.dtype).eps * jnp.abs(current).max()
         better = table.max(axis=1) > table[states, actions] + margin
         return jnp.where(better, table.argmax(axis=1), actions), current, better.any()
@@ -45,6 +45,6 @@ def unrolled_soft_values(transitions, rewards, gamma, steps):
     """Soft value iteration at temperature 1, which reverse mode must store step by step."""
 
     def back_up(current, _):
-        return jax.nn.logsumexp(rewards + gamma * transitions @ current, axis=1), None
+        return jax.nn.logsumexp(rewards + gamma * (transitions @ current), axis=1), None
 
     return lax.scan(back_up, jnp.zeros(len(rewards)), length=steps)[0]

@@ -28,10 +28,12 @@ def run_row(index: int, options: argparse.Namespace) -> tuple[list[str], bool]:
             continue
         gap, ratio = disagreement(ours.answer, theirs.answer), theirs.warm / ours.warm
         agreed &= gap <= contest.agreement
-        verdict = f"{ratio:,.{int(ratio < 20)}f}×" if gap <= contest.agreement else f"answers differ by {gap:.1e}"
+        verdict = (
+            f"{ratio:,.{int(ratio < 20)}f}×"
+            if gap <= contest.agreement
+            else f"answers differ by {gap:.1e}"
+        )
         lines.append(f"{name} | {duration(theirs.warm)} | {verdict} |")
     first, *others = lines or ["| | |"]
     target = "" if options.quick else f"{row.target}×"
     return [f"{start} {first} {target} |", *(f"| | | | | {line} |" for line in others)], agreed
-
-

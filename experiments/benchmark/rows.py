@@ -55,7 +55,9 @@ def gamma_sweep(model, how, seed, shrink):
     ours, theirs = jm.values, plain.values
     if how == "derivative":
         ours, theirs = jax.jacfwd(ours, 1), jax.jacfwd(theirs, 2)
-    peer = plain_jax(jax.vmap(theirs, (None, None, 0, None)), mdp.transitions, mdp.rewards, gammas, policy)
+    peer = plain_jax(
+        jax.vmap(theirs, (None, None, 0, None)), mdp.transitions, mdp.rewards, gammas, policy
+    )
     if how == "sweep":
         return Contest(partial(jm.sweep, mdp, gammas, policy), peer)
     return Contest(jitted(jax.vmap(ours, (None, 0, None)), mdp, gammas, policy), peer)
@@ -77,7 +79,13 @@ def policy_batch(count, num_states, seed, shrink):
     policies = models.random_policies(mdp, count // shrink, seed)
     return Contest(
         jitted(jax.vmap(jm.values, (None, None, 0)), mdp, 0.99, policies),
-        plain_jax(jax.vmap(plain.values, (None, None, None, 0)), mdp.transitions, mdp.rewards, 0.99, policies),
+        plain_jax(
+            jax.vmap(plain.values, (None, None, None, 0)),
+            mdp.transitions,
+            mdp.rewards,
+            0.99,
+            policies,
+        ),
     )
 
 
@@ -100,7 +108,9 @@ def sparse_control(mdp, gamma, tol=1e-6):
 
 
 def garnet_control(num_actions, branching, gamma, seed, shrink):
-    return sparse_control(garnet(100_000 // shrink, num_actions, branching, seed=seed, sparse=True), gamma)
+    return sparse_control(
+        garnet(100_000 // shrink, num_actions, branching, seed=seed, sparse=True), gamma
+    )
 
 
 def grid_control(seed, shrink):
@@ -130,7 +140,9 @@ def monte_carlo(num_states, seed, shrink):
 
 def returns(steps, width, seed, shrink):
     rewards = jax.random.uniform(jax.random.key(seed), (steps // shrink, width))
-    return Contest(jitted(jm.returns, rewards, 0.99), {"rlax": partial(peers.rlax_returns, rewards, 0.99)})
+    return Contest(
+        jitted(jm.returns, rewards, 0.99), {"rlax": partial(peers.rlax_returns, rewards, 0.99)}
+    )
 
 
 def small_eager_call(seed, shrink):

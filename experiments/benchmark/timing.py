@@ -25,7 +25,9 @@ def measure(call: Callable, seconds: float = 1.0, *, cold: bool = False) -> Timi
         del answer
         elapsed, answer = _once(call)
         times.append(elapsed)
-    return Timing(first, float(np.median(times)), np.asarray(answer() if callable(answer) else answer))
+    return Timing(
+        first, float(np.median(times)), np.asarray(answer() if callable(answer) else answer)
+    )
 
 
 def _once(call: Callable) -> tuple[float, Any]:
@@ -36,7 +38,9 @@ def _once(call: Callable) -> tuple[float, Any]:
 
 def peak_megabytes() -> float:
     """The most memory that this process has held."""
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (
+        1e6 if sys.platform == "darwin" else 1e3
+    )
 
 
 def duration(seconds: float) -> str:

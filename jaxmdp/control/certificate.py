@@ -10,6 +10,7 @@ from jaxmdp.linalg.system import ROUNDING
 from jaxmdp.support.arrays import max_norm
 from jaxmdp.support.batch import any_in_batch
 from jaxmdp.support.types import ActionMask, PerAction, Scalar
+from jaxmdp.transitions.kernel import over_actions
 
 _MIXING_STEPS = 1e3
 """Two states' errors are taken to differ by at most this many residuals, when judging ties."""
@@ -19,39 +20,60 @@ def certify(control: Control, progress: Progress) -> tuple[Scalar, ActionMask]:
     """The error bound and the optimal actions."""
     chooser, stopping, discount = control.chooser, control.stopping, control.discount
     advantages, size = progress.advantages, max_norm(progress.values)
-    epsilon = jnp.asarray(stopping.epsilon)
-    noise = advantage_noise(control.kernel, control.rewards, discount, progress.values, epsilon)
-    if chooser.temperature is not None:
-        noise += (epsilon + ROUNDING) * chooser.temperature * (1 + jnp.log(noise.shape[1]))
+    epsilon = stopping.epsilon
+    noise = _noise(control, progress, crude=not stopping.rounding_matters(discount))
     # The advantages are those of the values before their last rounding.
     rounding = 2 * epsilon * size
-    highest, lowest = chooser.best(advantages + noise), chooser.best(advantages - noise)
-    rough = jnp.maximum(highest.max(), -lowest.min()) / discount.complement
+    best = chooser.largest(advantages)
+    # An action that is further from the best than its noise cannot matter.
+    best_noise = (
+        over_actions(
+            "max",
+            lambda legal, a, n: jnp.where(legal, a + n, -jnp.inf),
+            chooser.legal,
+            advantages,
+            noise,
+        )
+        - best
+    )
+    if chooser.temperature is not None:
+        best_noise = chooser.largest(noise)
+    residuals = jnp.abs(chooser.best(advantages))
+    rough = (residuals + best_noise).max() / discount.complement
     rough = jnp.where(discount.is_one, jnp.inf, rough)
 
     bound = rough
     if stopping.may_need_tight_bound(discount):
         is_loose = progress.settled & (SAFETY * rough + rounding > stopping.target(size))
         tight = lax.cond(
-            any_in_batch(is_loose), lambda: _tight_bound(control, progress, noise), lambda: rough
+            any_in_batch(is_loose), lambda: _tight_bound(control, progress), lambda: rough
         )
         bound = jnp.where(is_loose, jnp.fmin(rough, tight), rough)
 
-    best = chooser.masked(advantages).max(axis=1, keepdims=True)
-    residual = max_norm(chooser.best(advantages))
+    residual = residuals.max()
     doubt = residual * jnp.minimum(2 / discount.complement, _MIXING_STEPS) + ROUNDING * jnp.where(
         discount.is_one, 32 * size, 0
     )
-    best_noise = jnp.where(chooser.masked(advantages) == best, noise, 0).max(axis=1, keepdims=True)
     doubt = jnp.where(progress.settled, doubt, 0)
     return SAFETY * bound + rounding, chooser.legal & (
-        advantages + noise + best_noise + doubt >= best
+        advantages + noise >= (best - best_noise - doubt)[:, None]
     )
 
 
-def _tight_bound(control: Control, progress: Progress, noise: PerAction) -> Scalar:
+def _noise(control: Control, progress: Progress, *, crude: bool) -> PerAction:
+    epsilon, temperature = jnp.asarray(control.stopping.epsilon), control.chooser.temperature
+    noise = advantage_noise(
+        control.kernel, control.rewards, control.discount, progress.values, epsilon, crude=crude
+    )
+    if temperature is None:
+        return noise
+    return noise + (epsilon + ROUNDING) * temperature * (1 + jnp.log(noise.shape[1]))
+
+
+def _tight_bound(control: Control, progress: Progress) -> Scalar:
     """V* is at least the policy's own values, and at most any vector that no backup raises."""
     chooser, discount, policy = control.chooser, control.discount, progress.policy
+    noise = _noise(control, progress, crude=False)
     shortfall = chooser.earned(progress.advantages, policy)
     error, doubt, lifetime = accumulate(
         control.system(policy), shortfall, average(policy, noise), jnp.ones_like(shortfall)

@@ -8,7 +8,11 @@ from jaxmdp.evaluation.problem import average
 from jaxmdp.model import Model
 from jaxmdp.model.policy import even_over
 from jaxmdp.support.types import ActionMask, PerAction, PerState, Policy, Scalar, StateMask, pytree
-from jaxmdp.transitions.kernel import reduce_last
+from jaxmdp.transitions.kernel import over_actions
+
+
+def _mask(legal: ActionMask, table: PerAction) -> PerAction:
+    return jnp.where(legal, table, -jnp.inf)
 
 
 @pytree
@@ -24,11 +28,14 @@ class Chooser:
         return cls(model.action_mask, model.terminal, temperature)
 
     def masked(self, table: PerAction) -> PerAction:
-        return jnp.where(self.legal, table, -jnp.inf)
+        return _mask(self.legal, table)
+
+    def largest(self, table: PerAction) -> PerState:
+        return over_actions("max", _mask, self.legal, table)
 
     def best(self, table: PerAction) -> PerState:
         """The value of choosing well. A terminal state earns no entropy."""
-        largest = reduce_last(self.masked(table), "max")
+        largest = self.largest(table)
         if self.temperature is None:
             return largest
         peak = jax.lax.stop_gradient(largest)

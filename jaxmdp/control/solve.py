@@ -1,9 +1,11 @@
 """Optimal values and policies."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxmdp.control.certificate import certify
@@ -17,7 +19,7 @@ from jaxmdp.evaluation.stopping import Stopping, read_positive
 from jaxmdp.linalg import Discount
 from jaxmdp.model import MDP, Model, read_gamma
 from jaxmdp.model.process import check_model, in_default_float
-from jaxmdp.support.arrays import is_traced
+from jaxmdp.support.arrays import default_float, is_staged, is_traced
 from jaxmdp.support.checks import check_choice, check_count, check_fits, has_failed, poison
 from jaxmdp.support.progress import progress_bar
 from jaxmdp.support.types import (
@@ -85,7 +87,7 @@ def solve(
 
     solution, stage = (
         _solve(request, None, None)
-        if is_traced(request) or horizon is not None
+        if is_traced(request) or is_staged() or horizon is not None
         else _solve_in_stages(request)
     )
     if has_failed(solution.error_bound):
@@ -133,6 +135,15 @@ class _Stage(NamedTuple):
     bound: Scalar
     is_over: Flag
 
+    @classmethod
+    def first(cls, request: _Request) -> "_Stage":
+        dtype, shape = default_float(), request.model.kernel.shape
+        zeros = np.zeros(shape[0], dtype)
+        policy = (
+            np.zeros(shape[0], np.int32) if request.temperature is None else np.zeros(shape, dtype)
+        )
+        return cls(zeros, zeros, policy, np.int32(0), np.int32(-1), dtype.type(0), np.False_)  # type: ignore[arg-type]
+
 
 def _solve_in_stages(request: _Request) -> tuple[Solution, _Stage]:
     """Return to Python now and then, to show progress and to let an interrupt through."""
@@ -140,16 +151,17 @@ def _solve_in_stages(request: _Request) -> tuple[Solution, _Stage]:
         1 if request.method == "value_iteration" else _BACKUPS_PER_SOLVE
     )
     budget = max(4, _STAGE_WORK // work)
-    solution, stage = _solve(request, None, budget)
-    if is_traced(stage):
-        return _solve(request, None, None)
+    hasty = replace(request, stopping=replace(request.stopping, is_final=False))
+    solution, stage = _solve(hasty, _Stage.first(request), budget)
     if not stage.is_over:
         with progress_bar("solve") as bar:
             while not stage.is_over:
                 bar.set_postfix_str(f"error bound {float(stage.bound):.2g}", refresh=False)
                 bar.update(int(stage.steps) - bar.n)
                 del solution
-                solution, stage = _solve(request, stage, budget)
+                solution, stage = _solve(hasty, stage, budget)
+    if request.stopping.tol is not None and has_failed(solution.error_bound):
+        return _solve(request, stage, None)
     return solution, stage
 
 
@@ -193,14 +205,10 @@ def _solve(
 def _search(
     control: Control, start: _Stage | None, budget: Count | None
 ) -> tuple[_Stage, PerAction, ActionMask, Flag, Flag]:
-    if start is None:
-        values, policy, steps = (
-            jnp.zeros(control.kernel.shape[0]),
-            first_policy(control),
-            jnp.int32(0),
-        )
-    else:
-        values, policy, steps = start.values + start.remainder, start.policy, start.steps
+    values, policy, steps = jnp.zeros(control.kernel.shape[0]), first_policy(control), jnp.int32(0)
+    if start is not None:
+        values, steps = start.values + start.remainder, start.steps
+        policy = jnp.where(steps > 0, start.policy, policy)
     limit = control.stopping.limit(control.step_limit)
     until = (
         limit if budget is None else steps + jnp.minimum(limit - steps, budget.astype(jnp.int32))

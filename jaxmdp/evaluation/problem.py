@@ -19,7 +19,7 @@ from jaxmdp.support.batch import any_in_batch
 from jaxmdp.support.checks import ConvergenceError, check_count, has_failed, poison
 from jaxmdp.support.types import Flag, Input, PerAction, PerState, Policy, StateMask, pytree, static
 from jaxmdp.transitions.graph import reachable
-from jaxmdp.transitions.kernel import reduce_last
+from jaxmdp.transitions.kernel import over_actions
 
 T = TypeVar("T")
 
@@ -168,7 +168,7 @@ class Evaluator:
 def average(policy: Policy, table: PerAction) -> PerState:
     """Σ_a π(a | s) table[s, a], for a finite table."""
     if not is_integer(policy):
-        return reduce_last(policy * table, "sum")
+        return over_actions("sum", jnp.multiply, policy, table)
     if table.shape[1] == 1:
         return table[:, 0]
     return jnp.take_along_axis(table, policy[:, None], axis=1, mode="clip")[:, 0]

@@ -32,6 +32,8 @@ class Stopping:
     max_steps: Count | None
     dtype: np.dtype = static()
     """The float of the caller's inputs and results."""
+    is_final: bool = static(default=True)
+    """False for an eager attempt, which can be made again if it misses `tol`."""
 
     @classmethod
     def read(cls, tol: Input, max_steps: Input) -> "Stopping":
@@ -58,9 +60,12 @@ class Stopping:
     def limit(self, default: int) -> Count:
         return jnp.asarray(default if self.max_steps is None else self.max_steps, jnp.int32)
 
+    def rounding_matters(self, discount: Discount) -> bool:
+        return self.dtype == np.float32 or discount.near_one
+
     def may_need_tight_bound(self, discount: Discount) -> bool:
         """Whether residual / (1 − γ) may miss the target. A better bound costs another solver."""
-        return self.tol is not None or self.dtype == np.float32 or discount.near_one
+        return self.rounding_matters(discount) or (self.tol is not None and self.is_final)
 
     def verdict(self, bound: Scalar, settled: Flag, steps: Count) -> tuple[Flag, Flag]:
         """Whether the iteration converged, and whether its result may be returned at all."""

@@ -75,9 +75,13 @@ def _read_layout(layout: str | Iterable[str], known: set[str]) -> np.ndarray:
     rows = [row for line in lines if (row := "".join(line.split()))]
     for number, row in enumerate(rows):
         if len(row) != len(rows[0]):
-            raise ValueError(f"Row {number} of the layout has {len(row)} cells, but row 0 has {len(rows[0])}.")
+            raise ValueError(
+                f"Row {number} of the layout has {len(row)} cells, but row 0 has {len(rows[0])}."
+            )
         if unknown := sorted(set(row) - known):
-            raise ValueError(f"Row {number} of the layout has {unknown[0]!r}. List it in rewards or terminal.")
+            raise ValueError(
+                f"Row {number} of the layout has {unknown[0]!r}. List it in rewards or terminal."
+            )
     if not set("".join(rows)) - {_WALL}:
         raise ValueError("The layout has no open cell.")
     return np.array([list(row) for row in rows])

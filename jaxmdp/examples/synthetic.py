@@ -16,7 +16,9 @@ def garnet(
     shape = check_count(num_states, "num_states", 1), check_count(num_actions, "num_actions", 1)
     if check_count(branching, "branching", 1) > num_states:
         raise ValueError(f"branching is {branching}, but there are only {num_states} states.")
-    check_fits("The transitions", (*shape, branching if sparse else num_states), 8, "Pass sparse=True.")
+    check_fits(
+        "The transitions", (*shape, branching if sparse else num_states), 8, "Pass sparse=True."
+    )
     random = np.random.default_rng(seed)
     next_states = np.empty((*shape, branching), np.int32)
     # Floyd's sampling without replacement, for all rows at once.
@@ -40,7 +42,9 @@ def exploration_chain(num_states: int = 20, num_actions: int = 4) -> MDP:
     last state pays, with 1, and it stays there.
     """
     states = np.arange(check_count(num_states, "num_states", 2))
-    next_states = np.tile(np.maximum(states - 1, 0)[:, None], check_count(num_actions, "num_actions", 2))
+    next_states = np.tile(
+        np.maximum(states - 1, 0)[:, None], check_count(num_actions, "num_actions", 2)
+    )
     next_states[:, 0] = np.minimum(states + 1, num_states - 1)
     rewards = np.zeros(next_states.shape)
     rewards[-1, 0] = 1

@@ -54,9 +54,13 @@ def krylov_basis(seed: PerState, hardest: Equation, reduction: Scalar, limit: in
 
     def unfinished(state: tuple[Basis, PerState, Array]) -> Flag:
         basis, newest, shrinkage = state
-        return (basis.size < limit) & (hardest.norm(newest) > wanted * jnp.abs(shrinkage[basis.size]))
+        return (basis.size < limit) & (
+            hardest.norm(newest) > wanted * jnp.abs(shrinkage[basis.size])
+        )
 
-    empty = Basis(jnp.zeros((limit, len(seed))), jnp.zeros((limit, limit + 1)), jnp.int32(0), jnp.zeros(()))
+    empty = Basis(
+        jnp.zeros((limit, len(seed))), jnp.zeros((limit, limit + 1)), jnp.int32(0), jnp.zeros(())
+    )
     return lax.while_loop(unfinished, advance, (empty, first, jnp.zeros(limit + 1).at[0].set(1)))[0]
 
 

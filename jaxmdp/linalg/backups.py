@@ -6,7 +6,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxmdp.linalg.system import Equation
-from jaxmdp.support.types import Flag, PerState, Scalar
+from jaxmdp.support.batch import any_in_batch
+from jaxmdp.support.types import Count, Flag, PerState, Scalar
 
 _TYPICAL_REDUCTION = 1e-12
 _PATIENCE = 4.0
@@ -21,36 +22,42 @@ class _State(NamedTuple):
     envelope: Scalar
 
 
-def accelerated_backups(equation: Equation, budget: int) -> tuple[PerState, Flag]:
+def accelerated_backups(equation: Equation, budget: int, stride: int = 1) -> tuple[PerState, Flag]:
     """The last iterate, and whether it is certified.
 
     Each step adds the constant that cancels the mean residual, so the error falls with the chain's
     second eigenvalue and not with γ. The transpose gets that rate by starting with the right total
-    mass, which backups keep. It gives up once it is not on course to end within `budget` steps.
+    mass, which backups keep. It gives up once it is not on course to end within `budget` steps,
+    which it checks after every `stride` of them.
     """
     discount, chain = equation.discount, equation.chain
     lifetime = jnp.where(discount.is_one, 1, 1 / discount.complement)
-    pace = _TYPICAL_REDUCTION ** (1 / budget)
+    pace = _TYPICAL_REDUCTION ** (stride / budget)
     # A state that tends to stay put is a slow mode of its own, which Jacobi's scaling removes.
     staying = None if equation.transpose else chain.kernel.staying()
     stay = 1 if staying is None else 1 / (1 - discount.gamma * chain.average(staying))
 
+    def back_up(_: Count | int, pair: tuple[PerState, PerState]) -> tuple[PerState, PerState]:
+        x, change = pair
+        if not equation.transpose:
+            mean = change.mean()
+            change = stay * (change - mean) + lifetime * mean
+        x = equation.restrict(x + change)
+        return x, equation.rhs + equation.step(x) - x
+
     def advance(state: _State) -> _State:
-        if equation.transpose:
-            step = jnp.where(jnp.isinf(state.envelope), lifetime, 1) * state.change
-        else:
-            mean = state.change.mean()
-            step = stay * (state.change - mean) + lifetime * mean
-        x = equation.restrict(state.solution + step)
-        change = equation.rhs + equation.step(x) - x
+        x, change = lax.fori_loop(0, stride, back_up, (state.solution, state.change))
         residual = equation.norm(change)
         envelope = jnp.where(jnp.isinf(state.envelope), _PATIENCE * residual, pace * state.envelope)
         return _State(x, change, residual, equation.norm(x), envelope)
 
     def on_course(state: _State) -> Flag:
-        return (state.residual > equation.goal(state.size)) & (state.residual <= state.envelope)
+        # More steps do no harm to a member that is done, and cost less than holding it still.
+        is_far = state.residual > equation.goal(state.size)
+        return any_in_batch(is_far & (state.residual <= state.envelope))
 
     norm = equation.norm(equation.rhs)
-    start = _State(jnp.zeros_like(equation.rhs), equation.rhs, norm, 0 * norm, norm + jnp.inf)
+    first = lifetime * equation.rhs if equation.transpose else equation.rhs
+    start = _State(jnp.zeros_like(first), first, norm, 0 * norm, norm + jnp.inf)
     end = lax.while_loop(on_course, advance, start)
     return end.solution + end.change, equation.certifies(end.residual, end.size)

@@ -25,10 +25,21 @@ def advantages_of(
 
 
 def advantage_noise(
-    kernel: Kernel, rewards: PerAction, discount: Discount, values: PerState, epsilon: Scalar
+    kernel: Kernel,
+    rewards: PerAction,
+    discount: Discount,
+    values: PerState,
+    epsilon: Scalar,
+    *,
+    crude: bool = False,
 ) -> PerAction:
-    """How far rounding can move each of `advantages_of`, with inputs held to within `epsilon`."""
-    terms = jnp.abs(rewards) + discount.gamma * kernel.variation(values)
+    """How far rounding can move each of `advantages_of`, with inputs held to within `epsilon`.
+
+    A `crude` figure saves a pass over the kernel.
+    """
+    terms = jnp.abs(rewards) + discount.gamma * (
+        jnp.ptp(values) if crude else kernel.variation(values)
+    )
     terms += discount.complement * jnp.abs(values)[:, None]
     arithmetic = (2 + math.log2(kernel.width) / 2) * float(np.finfo(np.float64).eps)
     return (2 * epsilon + arithmetic) * terms

@@ -14,16 +14,22 @@ _WORTH_UNROLLING = 64
 """A smaller batch is quicker as a loop, which XLA compiles into a single kernel."""
 
 
-def eliminate(
-    moves: Float[Array, "S S B"], leaks: Float[Array, "S B"], rhs: Float[Array, "S B"], transpose: bool
-) -> Float[Array, "S B"]:
+def tableau(
+    moves: Float[Array, "S S B"],
+    leaks: Float[Array, "S B"],
+    rhs: Float[Array, "S B"],
+    transpose: bool,
+) -> Float[Array, "rows columns B"]:
+    """[γP, leaks, b] for values. The transpose has [γPᵀ, b] above a row of the leaks."""
+    if not transpose:
+        return jnp.concatenate([moves, leaks[:, None], rhs[:, None]], axis=1)
+    with_leaks = jnp.concatenate([moves.swapaxes(0, 1), leaks[None]])
+    return jnp.concatenate([with_leaks, jnp.pad(rhs, ((0, 1), (0, 0)))[:, None]], axis=1)
+
+
+def eliminate(tableau: Float[Array, "rows columns B"], transpose: bool) -> Float[Array, "S B"]:
     """Solve a batch of systems. With the batch last, each step is a few long vector operations."""
-    num_states = len(rhs)
-    if transpose:
-        with_leaks = jnp.concatenate([moves.swapaxes(0, 1), leaks[None]])
-        tableau = jnp.concatenate([with_leaks, jnp.pad(rhs, ((0, 1), (0, 0)))[:, None]], axis=1)
-    else:
-        tableau = jnp.concatenate([moves, leaks[:, None], rhs[:, None]], axis=1)
+    num_states = len(tableau) - transpose
     rows = jnp.arange(len(tableau))[:, None, None]
 
     def clear_first_column(k: Array | int, tableau: Array) -> Array:
@@ -36,11 +42,12 @@ def eliminate(
         row = (row / combine(exits, "sum"))[None]
         return jnp.where(rows == k, row, tableau[:, 1:] + column[:, None] * row)
 
-    if rhs.shape[1] >= _WORTH_UNROLLING:
+    if tableau.shape[-1] >= _WORTH_UNROLLING:
         for k in range(num_states):
             tableau = lax.optimization_barrier(clear_first_column(k, tableau))
     else:
         refill = (0, 0), (0, 1), (0, 0)
+
         # A loop must keep its shape, so a column of zeros goes in ahead of the right-hand side.
         def step(k: Array, tableau: Array) -> Array:
             cleared = clear_first_column(k, tableau)

@@ -42,7 +42,9 @@ def refine(equation: Equation, correct: Corrector, *, is_exact: Flag | bool = Fa
 
     def advance(state: _State) -> _State:
         is_first = ~any_in_batch(state.rounds > 0)
-        residual = lax.cond(is_first, lambda: equation.rhs, lambda: equation.residual(state.solution))
+        residual = lax.cond(
+            is_first, lambda: equation.rhs, lambda: equation.residual(state.solution)
+        )
         size = jnp.maximum(equation.norm(state.solution), least_size)
         wanted = jnp.maximum(equation.tolerance * size / (4 * lifetime), equation.slack)
         correction, leftover = correct(residual, wanted)

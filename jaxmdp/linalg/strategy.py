@@ -17,7 +17,7 @@ from jaxmdp.linalg import arnoldi
 from jaxmdp.linalg.backups import accelerated_backups
 from jaxmdp.linalg.bicgstab import solve_iteratively
 from jaxmdp.linalg.discount import DELICATE
-from jaxmdp.linalg.elimination import eliminate
+from jaxmdp.linalg.elimination import eliminate, tableau
 from jaxmdp.linalg.refinement import solve_directly
 from jaxmdp.linalg.series import sum_series
 from jaxmdp.linalg.system import Equation, System, moves_and_leaks
@@ -115,10 +115,19 @@ class _Group:
                 return jax.vmap(lambda index: function(self.member(index)), out_axes=-1)(members)
 
             discounts, excluded, rhs = columns(lambda e: (e.discount, e.excluded, e.rhs))
-            moves, leaks = moves_and_leaks(self._matrices(members), discounts, excluded)
-            return eliminate(moves, leaks, rhs, self.transpose).T
+            matrices = self._matrices(members)
 
-        return map_chunks(solve_chunk, self.count, self._chunk(self.num_states**2, _CACHE_ENTRIES // 4))
+            def build(excluded: Array | None) -> Array:
+                return tableau(*moves_and_leaks(matrices, discounts, excluded), rhs, self.transpose)
+
+            if excluded is None or len(members) == 1:
+                return eliminate(build(excluded), self.transpose).T
+            tableaux = lax.cond(excluded.any(), lambda: build(excluded), lambda: build(None))
+            return eliminate(tableaux, self.transpose).T
+
+        return map_chunks(
+            solve_chunk, self.count, self._chunk(self.num_states**2, _CACHE_ENTRIES // 4)
+        )
 
     def _matrices(self, members: Array) -> Float[Array, "S S B"]:
         """Elimination never reads a diagonal, so these rows need no normalising."""
@@ -129,11 +138,15 @@ class _Group:
         num_actions = kernel.shape[1]
         each_action = jnp.broadcast_to(jnp.eye(num_actions)[:, None], (num_actions, *kernel.shape))
         matrices = jax.vmap(kernel.mix)(each_action)
-        weights = jax.vmap(lambda index: _as_weights(self.tasks[index].system), out_axes=-1)(members)
+        weights = jax.vmap(lambda index: _as_weights(self.tasks[index].system), out_axes=-1)(
+            members
+        )
         if num_actions > SHORT_AXIS:
             return matmul(jnp.moveaxis(matrices, 0, -1), weights)
         weights = lax.optimization_barrier(weights)
-        return combine([matrices[a, ..., None] * weights[:, None, a] for a in range(num_actions)], "sum")
+        return combine(
+            [matrices[a, ..., None] * weights[:, None, a] for a in range(num_actions)], "sum"
+        )
 
     def solve_separately(self) -> Solutions:
         """Members whose chains differ, or that are too few to share anything."""
@@ -185,7 +198,9 @@ class _Group:
         # The right-hand sides of d/dγ lie in the seed's Krylov space, given a few more vectors.
         rhs_varies = bool(self.tasks.axes_of(self.tasks.tree.rhs))
         reduction = self.tolerance * jnp.maximum(hardest.discount.complement, 1e-6)
-        basis = arnoldi.krylov_basis(self._seed(), hardest, reduction / (1e3 if rhs_varies else 2), limit)
+        basis = arnoldi.krylov_basis(
+            self._seed(), hardest, reduction / (1e3 if rhs_varies else 2), limit
+        )
         attempt = arnoldi.solve_in_basis(basis, self.member, self.count)
 
         def in_complete_basis() -> Attempt:
@@ -195,7 +210,9 @@ class _Group:
 
         if is_long and self.on_cpu and (rhs_varies or limit < self.num_states):
             could_pass = ~attempt[1] & (complements >= DELICATE)
-            return lax.cond(could_pass.sum() >= _WORTH_A_FULL_BASIS // 2, in_complete_basis, lambda: attempt)
+            return lax.cond(
+                could_pass.sum() >= _WORTH_A_FULL_BASIS // 2, in_complete_basis, lambda: attempt
+            )
         return attempt
 
     def _seed(self) -> PerState:
@@ -227,8 +244,9 @@ class _Group:
 
     def _back_up(self, budget: int, chunk: int) -> Attempt:
         lazy = self._shares_products()
+        stride = 4 if self.num_states <= 256 or not self.on_cpu else 2
         return map_range(
-            lambda index: accelerated_backups(self.member(index, lazy=lazy), budget),
+            lambda index: accelerated_backups(self.member(index, lazy=lazy), budget, stride),
             self.count,
             chunk,
         )

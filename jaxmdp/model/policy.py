@@ -11,7 +11,7 @@ from jaxmdp.model.process import MDP, Model, check_model
 from jaxmdp.support.arrays import as_array, as_floats, is_integer, is_traced, namespace
 from jaxmdp.support.checks import check_shape, poison, require, sum_tolerance
 from jaxmdp.support.types import ActionMask, Flag, Input, PerAction, Policy
-from jaxmdp.transitions.kernel import reduce_last
+from jaxmdp.transitions.kernel import over_actions
 
 
 def read_policy(model: Model, policy: Input, horizon: int | None = None) -> tuple[Any, bool]:
@@ -96,7 +96,8 @@ def _check_rows(model: Model, policy: Any, is_timed: bool = False) -> Any:
 def _row_totals(policy: Any) -> tuple[Any, Any]:
     """The sum of each row, and whether the row is a distribution."""
     if is_traced(policy):
-        totals, lowest = reduce_last(policy, "sum"), -reduce_last(-policy, "max")
+        totals = over_actions("sum", jnp.positive, policy)
+        lowest = -over_actions("max", jnp.negative, policy)
     else:
         totals, lowest = policy.sum(axis=-1), policy.min(axis=-1)
     return totals, (lowest >= 0) & (abs(totals - 1) <= sum_tolerance(policy.shape[-1]))
@@ -122,12 +123,12 @@ def standardize(model: Model, policy: Policy | None) -> tuple[Policy, Flag]:
     if is_integer(policy):
         valid = _check_rows(model, policy) & _check_mask(model, policy)
         return jnp.clip(policy.astype(jnp.int32), 0, model.num_actions - 1), valid
-    terminal = model.terminal[:, None]
-    policy = jnp.where(terminal, 1 / model.num_actions, policy.astype(float))
+    policy, terminal = policy.astype(float), model.terminal
     totals, is_distribution = _row_totals(jax.lax.stop_gradient(policy))
-    takes_masked = reduce_last((policy > 0) & ~(model.action_mask | terminal), "max")
-    scales = jnp.where(is_distribution, 1 / totals, jnp.nan)
-    return policy * scales[:, None], (is_distribution & ~takes_masked).all()
+    takes_masked = over_actions("max", lambda p, legal: (p > 0) & ~legal, policy, model.action_mask)
+    scales = jnp.where(terminal, 1, jnp.where(is_distribution, 1 / totals, jnp.nan))
+    policy = jnp.where(terminal[:, None], 1 / model.num_actions, policy * scales[:, None])
+    return policy, (terminal | is_distribution & ~takes_masked).all()
 
 
 def probabilities_of(model: Model, policy: Policy) -> PerAction:

@@ -21,6 +21,16 @@ def is_traced(*trees: PyTree) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
 
 
+def is_staged() -> bool:
+    """Whether a caller's `jit` is tracing, so that even concrete arguments give traced results."""
+    return is_traced(_nothing())
+
+
+@jax.jit
+def _nothing() -> Array:
+    return jnp.zeros(())
+
+
 def namespace(*trees: PyTree) -> ModuleType:
     """NumPy for concrete data, so that checks run at once, in float64 and without compiling."""
     return jnp if is_traced(*trees) else np

@@ -140,7 +140,7 @@ class Chain:
         return Chain(self.kernel, self.weights / totals[:, None])
 
     def average(self, table: PerAction) -> PerState:
-        return reduce_last(self.weights * table, "sum")
+        return over_actions("sum", jnp.multiply, self.weights, table)
 
     def expect(self, values: PerState) -> PerState:
         return self.average(self.kernel.expect(values))
@@ -171,10 +171,12 @@ class Chain:
         return self.kernel.mix(self.weights)
 
 
-def reduce_last(array: Shaped[Array, "*rows N"], how: Reduction) -> Shaped[Array, "*rows"]:
-    if array.shape[-1] > SHORT_AXIS:
-        return getattr(array, how)(axis=-1)
-    return combine([array[..., i] for i in range(array.shape[-1])], how)
+def over_actions(how: Reduction, term: Term, *tables: Shaped[Array, "S A"]) -> Shaped[Array, "S"]:
+    """Reduce the elementwise `term(*tables)` over actions, without storing it."""
+    num_actions = tables[0].shape[-1]
+    if num_actions > SHORT_AXIS:
+        return getattr(term(*tables), how)(axis=-1)
+    return combine([term(*(table[..., a] for table in tables)) for a in range(num_actions)], how)
 
 
 def combine(terms: list[Array], how: Reduction) -> Array:
