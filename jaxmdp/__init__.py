@@ -17,6 +17,7 @@ from jaxmdp.evaluation.returns import discounted_return, returns, truncation_hor
 from jaxmdp.evaluation.rollout import Rollout, rollout
 from jaxmdp.evaluation.sweep import sweep
 from jaxmdp.evaluation.values import action_values, advantages, expected_return, values
+from jaxmdp.interop import from_gymnasium, from_table, to_frame
 from jaxmdp.model import MDP, MRP, Sparse
 from jaxmdp.model.policy import policy_from_occupancy, softmax_policy
 from jaxmdp.support.checks import ConvergenceError
@@ -37,6 +38,9 @@ __all__ = [
     "evaluate",
     "examples",
     "expected_return",
+    "from_gymnasium",
+    "from_table",
+    "to_frame",
     "greedy_policy",
     "induced_mrp",
     "monte_carlo",

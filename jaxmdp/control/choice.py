@@ -47,7 +47,7 @@ class Chooser:
     def choose(self, table: PerAction) -> Policy:
         if self.temperature is None:
             return self.masked(table).argmax(axis=1).astype(jnp.int32)
-        return jax.nn.softmax(self._logits(table), axis=1)
+        return jnp.where(self.legal, jax.nn.softmax(self._logits(table), axis=1), 0)
 
     def log_policy(self, table: PerAction) -> PerAction:
         """The logarithm of the soft policy, which stays finite where the policy underflows."""

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.sharding import Mesh
 
 from jaxmdp.control.certificate import certify
 from jaxmdp.control.choice import Chooser
@@ -18,7 +19,7 @@ from jaxmdp.evaluation.problem import never_ends, numerical_failure
 from jaxmdp.evaluation.stopping import Stopping, read_positive
 from jaxmdp.linalg import Discount
 from jaxmdp.model import MDP, Model, read_gamma
-from jaxmdp.model.process import check_model, in_default_float
+from jaxmdp.model.process import check_model, in_default_float, split_over
 from jaxmdp.support.arrays import default_float, is_staged, is_traced
 from jaxmdp.support.checks import check_choice, check_count, check_fits, has_failed, poison
 from jaxmdp.support.progress import progress_bar
@@ -51,6 +52,7 @@ def solve(
     horizon: int | None = None,
     tol: Input = None,
     max_steps: Input = None,
+    mesh: Mesh | None = None,
 ) -> Solution:
     """V*(s) = max_a (r(s, a) + γ Σ_s' P(s' | s, a) V*(s')), with Q* and an optimal policy.
 
@@ -61,6 +63,7 @@ def solve(
         horizon: the number of decisions, solved by backward induction whatever the method.
         tol: the largest true error allowed in the values.
         max_steps: if these run out, the last iterate comes back with `converged` false.
+        mesh: devices over which to split the states.
 
     >>> import jaxmdp as jm
     >>> solution = jm.solve(jm.MDP([[[1, 0], [0, 1]]] * 2, [[1, 2], [0, 3]]), 0.5)
@@ -82,7 +85,12 @@ def solve(
         temperature = read_positive(temperature, "temperature")
     stopping = Stopping.read(tol, max_steps)
     request = _Request(
-        in_default_float(mdp), read_gamma(gamma), temperature, stopping, method, horizon
+        split_over(in_default_float(mdp), mesh),
+        read_gamma(gamma),
+        temperature,
+        stopping,
+        method,
+        horizon,
     )
 
     solution, stage = (

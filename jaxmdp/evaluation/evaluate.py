@@ -142,8 +142,13 @@ def _run(
         residual = equation.residual(values)
         if method == "iterative":
             ceiling = jnp.minimum(discount.gamma * state.ceiling, max_norm(residual))
+        elif method == "krylov":
+            # Near γ = 1 a residual at its floor can hide an error, which the next change reveals.
+            ceiling = jnp.maximum(
+                max_norm(residual), max_norm(change) * ROUNDING / equation.tolerance
+            )
         else:
-            ceiling = jnp.where((method != "krylov") & (state.steps >= 1), 0, max_norm(residual))
+            ceiling = jnp.where(state.steps >= 1, 0, max_norm(residual))
         history = (
             state.history.at[state.steps].set(max_norm(change), mode="drop")
             if settings.history

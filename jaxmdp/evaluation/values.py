@@ -1,7 +1,10 @@
 """Values, action values and advantages of a policy."""
 
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
+from jax.sharding import Mesh
 from jaxtyping import Array
 
 from jaxmdp.evaluation.backups import lookahead
@@ -10,6 +13,7 @@ from jaxmdp.evaluation.problem import Problem, average
 from jaxmdp.linalg import System, solve
 from jaxmdp.linalg.bounds import advantages_of
 from jaxmdp.model import MDP, Model
+from jaxmdp.model.process import split_over
 from jaxmdp.support.arrays import matmul
 from jaxmdp.support.checks import poison
 from jaxmdp.support.derivatives import with_derivative
@@ -18,18 +22,25 @@ from jaxmdp.support.wide import widely
 
 
 def values(
-    model: Model, gamma: Input, policy: Input = None, *, horizon: int | None = None
+    model: Model,
+    gamma: Input,
+    policy: Input = None,
+    *,
+    horizon: int | None = None,
+    mesh: Mesh | None = None,
 ) -> PerState:
     """V = r + γPV: the expected return from each state. An MRP takes no policy.
 
     With a `horizon` only that many rewards count, and the policy may have time as its first axis.
+    A `mesh` splits the states over its devices.
 
     >>> import jaxmdp as jm
     >>> jm.values(jm.MRP([[0.75, 0.25], [0.25, 0.75]], [1, 3]), 0.5).round(3)
     Array([2.667, 5.333], dtype=float32)
     """
     problem = Problem.read(model, gamma, policy, horizon)
-    return problem.verified(_values(problem))
+    split = problem if mesh is None else replace(problem, model=split_over(problem.model, mesh))
+    return problem.verified(_values(split))
 
 
 def expected_return(

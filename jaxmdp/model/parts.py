@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from jax import lax
 
@@ -19,13 +20,13 @@ from jaxmdp.support.arrays import (
 )
 from jaxmdp.support.checks import check_shape, poison, require, sum_tolerance
 from jaxmdp.support.types import Input, PerAction, PerState
-from jaxmdp.transitions import Dense, Kernel, Table
+from jaxmdp.transitions import Dense, Storage, Table
 
 
 class Parts(NamedTuple):
     """The arrays of a model. Masks are floats, so that `jax.grad` accepts a whole dense model."""
 
-    kernel: Kernel
+    kernel: Storage
     rewards: PerAction
     """Expected rewards: 0 where masked or terminal, and all NaN if traced input was bad."""
     payoffs: Any
@@ -37,7 +38,7 @@ class Parts(NamedTuple):
 
 @dataclass(frozen=True)
 class Reader:
-    kernel: Kernel
+    kernel: Storage
     action_axis: int | None
     labels: Labels
     is_settled: bool = False
@@ -103,7 +104,7 @@ class Reader:
         )
         return counts > 0, in_range & distinct
 
-    def _rows(self, is_terminal: Any) -> tuple[Kernel, Any, Any]:
+    def _rows(self, is_terminal: Any) -> tuple[Storage, Any, Any]:
         """The settled kernel, the sums of the given rows, and which of those are distributions."""
         if self.is_settled:
             return self.kernel, np.ones(self.kernel.shape), np.ones(self.kernel.shape, bool)
@@ -113,7 +114,7 @@ class Reader:
         return self.kernel.settle(totals, sound & ~is_terminal[:, None]), totals, sound
 
     def _rewards(self, rewards: Input, totals: Any, is_terminal: Any) -> tuple[Any, Any]:
-        num_states, num_actions = self.kernel.shape
+        num_states = self.kernel.shape[0]
         if isinstance(rewards, TransitionRewards):
             payoffs = rewards.payoffs
         else:
@@ -130,6 +131,8 @@ class Reader:
                     given.reshape(num_states, -1), self.kernel.shape
                 ), None
             payoffs = read_payoffs(given, self.kernel, self.action_axis)
+            # JAX may share a NumPy array's memory, which its owner can still change.
+            payoffs = jax.tree.map(lambda table: table.copy(), payoffs)
         means = as_array(self.kernel.mean_reward(payoffs), "rewards")
         xp = namespace(means, totals, is_terminal)
         means = means / xp.where(totals > 0, totals, 1)
@@ -150,7 +153,7 @@ class Reader:
             check_shape(legal, "action_mask", self.kernel.shape)
         legal = legal & (rewards != -np.inf)
         stranded = ~legal.any(axis=1)
-        return legal | (stranded & is_terminal)[:, None], is_binary & require(
+        return legal | stranded[:, None], is_binary & require(
             ~stranded | is_terminal,
             lambda s: (
                 f"There is no legal action in {self.labels.state(s)}: action_mask or rewards of -inf "

@@ -168,7 +168,8 @@ def softmax_policy(mdp: MDP, logits: Input) -> PerAction:
 
 @jax.jit
 def _masked_softmax(logits: PerAction, legal: PerAction) -> PerAction:
-    return jax.nn.softmax(jnp.where(legal > 0, logits, -jnp.inf), axis=1)
+    # The outer select stops the infinite slope of a caller's log(0) from reaching the logits.
+    return jnp.where(legal > 0, jax.nn.softmax(jnp.where(legal > 0, logits, -jnp.inf), axis=1), 0)
 
 
 def policy_from_occupancy(occupancy: Input, *, action_mask: Input = None) -> PerAction:

@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 from jaxtyping import PyTree
 
 from jaxmdp.model import sources
@@ -16,7 +17,7 @@ from jaxmdp.support.arrays import cast_floats, default_float, is_traced, namespa
 from jaxmdp.support.checks import check_count, poison, require
 from jaxmdp.support.summary import describe
 from jaxmdp.support.types import ActionMask, Flag, Input, PerAction, PerState, StateMask
-from jaxmdp.transitions import Function, Kernel, Step
+from jaxmdp.transitions import Function, Split, Step, Storage
 
 
 class Model:
@@ -52,7 +53,7 @@ class Model:
         raise AttributeError(f"A model cannot change. Use model.replace({name}=...) for a new one.")
 
     @property
-    def kernel(self) -> Kernel:
+    def kernel(self) -> Storage:
         return self.parts.kernel
 
     @property
@@ -129,8 +130,7 @@ class Model:
         kernel = old.kernel
         if "transitions" in changes:
             kernel = read_transitions(changes["transitions"], action_axis)
-        if "rewards" not in changes:
-            changes["rewards"] = self._kept_rewards(old, kernel)
+        rewards = changes["rewards"] if "rewards" in changes else self._kept_rewards(old, kernel)
         labels = self.labels
         names = ("state_labels", "action_labels", "time_limit")
         if changes.keys() & names or kernel.shape != old.kernel.shape:
@@ -140,20 +140,23 @@ class Model:
 
         is_settled = not changes.keys() & {"transitions", "terminal"}
         parts = Reader(kernel, action_axis, labels, is_settled).read(
-            changes["rewards"],
+            rewards,
             changes.get("initial", old.initial),
             changes.get("terminal", was_terminal > 0),
             changes.get("action_mask", was_legal > 0),
         )
         if "initial" not in changes:
             parts = parts._replace(initial=_kept_start(old, parts, "terminal" in changes))
-        if changes.keys() & {"terminal", "action_mask"} and "transitions" not in changes:
+        if (
+            changes.keys() & {"terminal", "action_mask"}
+            and not {"transitions", "rewards"} <= changes.keys()
+        ):
             parts = parts._replace(rewards=poison(parts.rewards, self._revives_nothing(parts)))
         if is_traced(old.rewards):
             parts = parts._replace(rewards=poison(parts.rewards, self.is_valid))
         return self.of(parts, labels)
 
-    def _kept_rewards(self, old: Parts, kernel: Kernel) -> Input:
+    def _kept_rewards(self, old: Parts, kernel: Storage) -> Input:
         if old.payoffs is None:
             return old.rewards if self.has_actions else old.rewards[:, 0]
         if kernel is not old.kernel and not (kernel.is_dense and old.kernel.is_dense):
@@ -328,13 +331,21 @@ def in_default_float(model: Model) -> Model:
     )
 
 
+def split_over(model: Model, mesh: Mesh | None) -> Model:
+    """A model for one call's solves, with the rows of its transitions spread over `mesh`."""
+    if mesh is None:
+        return model
+    kernel: Any = Split.of(model.kernel, mesh)
+    return model.of(model.parts._replace(kernel=kernel, payoffs=None), model.labels)
+
+
 def _read_action_axis(action_axis: int) -> int:
     if action_axis not in (0, 1):
         raise ValueError(f"action_axis must be 0 or 1, not {action_axis!r}.")
     return action_axis
 
 
-def _read_labels(kernel: Kernel, states: Any, actions: Any, time_limit: int | None) -> Labels:
+def _read_labels(kernel: Storage, states: Any, actions: Any, time_limit: int | None) -> Labels:
     return Labels(
         read_labels(states, kernel.shape[0], "state_labels"),
         read_labels(actions, kernel.shape[1], "action_labels"),

@@ -12,21 +12,21 @@ from jaxmdp.model.storage import Sparse, TransitionRewards, pack_entries
 from jaxmdp.support.arrays import as_array, as_floats, default_float, is_integer, namespace
 from jaxmdp.support.checks import check_count, check_fits, check_shape, require
 from jaxmdp.support.types import Input
-from jaxmdp.transitions import Function, Kernel, Step
+from jaxmdp.transitions import Function, Step, Storage
 
 _MOST_TO_TABULATE = 2**25
 
 
 def read_function(
     step: Step, sizes: tuple[int, int, int], params: PyTree, tabulate: bool | None
-) -> tuple[Kernel | Sparse, Input]:
+) -> tuple[Storage | Sparse, Input]:
     names = "num_states", "num_actions", "num_outcomes"
     states, actions, outcomes = (
         check_count(n, name, 1) for n, name in zip(sizes, names, strict=True)
     )
     sizes = states, actions, outcomes
     check_fits("The rewards", sizes[:2], 8, "Use fewer states or actions.")
-    kernel = Function(jax.tree.map(jnp.asarray, params), None, None, step, sizes, default_float())
+    kernel = Function(jax.tree.map(jnp.array, params), None, None, step, sizes, default_float())
     if not (kernel.size <= _MOST_TO_TABULATE if tabulate is None else tabulate):
         return kernel, TransitionRewards(())
     check_fits("A table", sizes, 4 + 2 * default_float().itemsize, "Pass tabulate=False.")
@@ -36,12 +36,12 @@ def read_function(
 
 @jax.jit
 def _tabulate(kernel: Function) -> Any:
-    return kernel.block(jnp.arange(kernel.shape[0], dtype=jnp.int32))
+    return kernel.tabulate(jnp.arange(kernel.shape[0], dtype=jnp.int32))
 
 
 def read_pairs(
     states: Input, actions: Input, transitions: Input, rewards: Input
-) -> tuple[Kernel, Input]:
+) -> tuple[Storage, Input]:
     if not scipy.sparse.issparse(transitions):
         transitions = as_floats(transitions, "transitions")
     if transitions.ndim != 2 or not all(transitions.shape):

@@ -11,7 +11,7 @@ from jaxtyping import Float, Int
 from jaxmdp.support.arrays import as_array, as_floats, is_integer, namespace
 from jaxmdp.support.checks import check_shape
 from jaxmdp.support.types import Input, pytree
-from jaxmdp.transitions import Dense, Kernel, Overflow, Table
+from jaxmdp.transitions import Dense, Overflow, Storage, Table
 
 _OVERFLOW_COST = 4
 """An entry in the overflow takes about this many times the work of one in the table."""
@@ -48,9 +48,9 @@ def is_scipy(data: Any) -> bool:
     return scipy.sparse.issparse(data)
 
 
-def read_transitions(transitions: Input, action_axis: int | None) -> Kernel:
+def read_transitions(transitions: Input, action_axis: int | None) -> Storage:
     """`action_axis` is None for an MRP. The probabilities are not checked yet."""
-    if isinstance(transitions, Kernel):
+    if isinstance(transitions, Storage):
         return transitions
     if isinstance(transitions, Sparse):
         return _read_table(transitions, action_axis)
@@ -72,7 +72,7 @@ def read_transitions(transitions: Input, action_axis: int | None) -> Kernel:
     return Dense(array)
 
 
-def export_transitions(kernel: Kernel, has_actions: bool) -> Any:
+def export_transitions(kernel: Storage, has_actions: bool) -> Any:
     """The inverse of `read_transitions`."""
 
     def shown(array: Any) -> Any:
@@ -83,7 +83,7 @@ def export_transitions(kernel: Kernel, has_actions: bool) -> Any:
     return shown(kernel.probabilities) if isinstance(kernel, Dense) else kernel
 
 
-def read_payoffs(rewards: Input, kernel: Kernel, action_axis: int | None) -> Any:
+def read_payoffs(rewards: Input, kernel: Storage, action_axis: int | None) -> Any:
     """Lay out rewards r[s, a, s'] like `kernel`. A table also takes r[s, a, k], entry by entry."""
     num_states, num_actions = kernel.shape
     if is_scipy(rewards):

@@ -8,12 +8,14 @@ from jax import lax
 from jax.sharding import Mesh, PartitionSpec
 from jaxtyping import Array, PyTree
 
+AXIS = "devices"
+
 
 def flat_mesh(mesh: Mesh) -> Mesh:
     """The same devices on one automatic axis, whatever axes the caller's mesh has."""
     if not isinstance(mesh, Mesh):
         raise TypeError(f"mesh must be a jax.sharding.Mesh, not {type(mesh).__name__}.")
-    return Mesh(mesh.devices.ravel(), ("devices",))
+    return Mesh(mesh.devices.ravel(), (AXIS,))
 
 
 def split_rows(
@@ -31,9 +33,9 @@ def split_rows(
         return jnp.pad(leaf, [(0, -count % mesh.size)] + [(0, 0)] * (leaf.ndim - 1), mode="edge")
 
     def on_device(rows: PyTree, shared: PyTree) -> PyTree:
-        return lax.all_gather(function(rows, shared), "devices", tiled=True)
+        return lax.all_gather(function(rows, shared), AXIS, tiled=True)
 
-    specs = PartitionSpec("devices"), PartitionSpec()
+    specs = PartitionSpec(AXIS), PartitionSpec()
     run = jax.shard_map(
         on_device, mesh=mesh, in_specs=specs, out_specs=PartitionSpec(), check_vma=False
     )

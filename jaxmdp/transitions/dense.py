@@ -5,16 +5,24 @@ from typing import ClassVar
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float, Shaped
+from jaxtyping import Array, Float, Int, Shaped
 
 from jaxmdp.support.arrays import is_integer, matmul, namespace, take
 from jaxmdp.support.types import ActionMask, Actions, Matrix, PerAction, PerState, Policy, pytree
 from jaxmdp.transitions.categorical import Categorical
-from jaxmdp.transitions.kernel import SHORT_AXIS, Chain, Kernel, Reduction, Sampler, Term, combine
+from jaxmdp.transitions.kernel import (
+    SHORT_AXIS,
+    Chain,
+    Reduction,
+    Sampler,
+    Storage,
+    Term,
+    combine,
+)
 
 
 @pytree
-class Dense(Kernel):
+class Dense(Storage):
     probabilities: Float[Array, "S A S"]
 
     is_dense: ClassVar[bool] = True
@@ -46,8 +54,8 @@ class Dense(Kernel):
     ) -> Shaped[Array, "S A"]:
         return getattr(term(self.probabilities, there[None, None], here[..., None]), how)(axis=-1)
 
-    def spread(self, term: Term, here: PerAction) -> PerState:
-        return term(self.probabilities, here[..., None]).sum(axis=(0, 1))
+    def spread(self, term: Term, here: PerAction, onto: PerState) -> PerState:
+        return onto + term(self.probabilities, here[..., None]).sum(axis=(0, 1))
 
     def select(self, actions: Actions) -> "Dense":
         return Dense(
@@ -83,6 +91,9 @@ class Dense(Kernel):
 
     def mean_reward(self, payoffs: Float[Array, "S A S"]) -> PerAction:
         return weighted_payoffs(self.probabilities, payoffs).sum(axis=-1)
+
+    def block(self, states: Int[Array, "N"]) -> "Dense":
+        return Dense(take(self.probabilities, states))
 
     def sampler(self, payoffs: Float[Array, "S A S"] | None) -> Sampler:
         successors = Categorical.of_rows(lax.stop_gradient(self._rows))

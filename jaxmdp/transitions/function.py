@@ -14,7 +14,7 @@ from jaxmdp.support.arrays import cast_floats, is_integer, take
 from jaxmdp.support.batch import map_chunks
 from jaxmdp.support.types import ActionMask, Actions, Matrix, PerAction, PerState, pytree, static
 from jaxmdp.transitions.categorical import Categorical
-from jaxmdp.transitions.kernel import Kernel, Reduction, Sampler, Term
+from jaxmdp.transitions.kernel import Reduction, Sampler, Storage, Term
 from jaxmdp.transitions.table import Table
 
 Step: TypeAlias = Callable[[PyTree, Array, Array, Array], tuple[Any, Any, Any]]
@@ -24,7 +24,7 @@ _BLOCK_ENTRIES = 2**18
 
 
 @pytree
-class Function(Kernel):
+class Function(Storage):
     params: PyTree
     actions: Int[Array, "S 1"] | None
     """The one action kept in each state, or None for all of them."""
@@ -35,10 +35,13 @@ class Function(Kernel):
     """The numbers of states, actions and outcomes."""
     dtype: np.dtype = static()
     """The float in which `step` runs, so that it picks the same successors in a float64 routine."""
+    states: Int[Array, "N"] | None = None
+    """The state of each row, if this is only a block of a model."""
 
     @property
     def shape(self) -> tuple[int, int]:
-        return self.sizes[0], self.sizes[1] if self.actions is None else 1
+        num_rows = self.sizes[0] if self.states is None else self.states.shape[-1]
+        return num_rows, self.sizes[1] if self.actions is None else 1
 
     @property
     def width(self) -> int:
@@ -65,26 +68,33 @@ class Function(Kernel):
             next_states, probabilities, rewards = every(params, *indices)
         return Table(next_states, probabilities.astype(float)), rewards.astype(float)
 
-    def block(self, states: Int[Array, "N"]) -> tuple[Table, Float[Array, "N A K"]]:
-        """The rows of `states`, and their rewards."""
+    def tabulate(self, rows: Int[Array, "N"]) -> tuple[Table, Float[Array, "N A K"]]:
+        """Some of the rows as a table, and their rewards."""
+        states = rows if self.states is None else take(self.states, rows)
         if self.actions is None:
             every_action = jnp.arange(self.sizes[1], dtype=jnp.int32)
-            actions = jnp.broadcast_to(every_action, (len(states), self.sizes[1]))
+            actions = jnp.broadcast_to(every_action, (len(rows), self.sizes[1]))
         else:
-            actions = take(self.actions, states)
+            actions = take(self.actions, rows)
         table, rewards = self.outcomes(states, actions)
         if self.totals is None:
             return table, rewards
-        totals = take(self.totals, states)
+        totals = take(self.totals, rows)
         return table.settle_block(totals, totals > 0, states, self.sizes[0]), rewards
+
+    def block(self, states: Int[Array, "N"]) -> "Function":
+        actions, totals = jax.tree.map(lambda rows: take(rows, states), (self.actions, self.totals))
+        return replace(self, states=states, actions=actions, totals=totals)
 
     def fold(
         self, term: Term, there: Shaped[Array, "S"], here: Shaped[Array, "S #A"], how: Reduction
     ) -> Shaped[Array, "S A"]:
-        return self._map(lambda rows: self.block(rows)[0].fold(term, there, take(here, rows), how))
+        return self._map(
+            lambda rows: self.tabulate(rows)[0].fold(term, there, take(here, rows), how)
+        )
 
-    def spread(self, term: Term, here: PerAction) -> PerState:
-        num_states = self.sizes[0]
+    def spread(self, term: Term, here: PerAction, onto: PerState) -> PerState:
+        num_states = self.shape[0]
         size = min(self._block_states, num_states)
 
         @jax.checkpoint
@@ -92,12 +102,12 @@ class Function(Kernel):
             states = start + jnp.arange(size, dtype=jnp.int32)
             inside = (states < num_states)[:, None, None]
             states = jnp.minimum(states, num_states - 1)
-            return self.block(states)[0].spread_onto(
-                totals, lambda p, mass: jnp.where(inside, term(p, mass), 0), take(here, states)
+            return self.tabulate(states)[0].spread(
+                lambda p, mass: jnp.where(inside, term(p, mass), 0), take(here, states), totals
             ), None
 
         starts = jnp.arange(0, num_states, size, dtype=jnp.int32)
-        return lax.scan(add_block, jnp.zeros(num_states, here.dtype), starts)[0]
+        return lax.scan(add_block, onto, starts)[0]
 
     def select(self, actions: Actions) -> "Function":
         assert self.totals is not None
@@ -112,7 +122,7 @@ class Function(Kernel):
 
     def mix(self, weights: PerAction) -> Matrix:
         def rows(states: Array) -> Array:
-            table = self.block(states)[0]
+            table = self.tabulate(states)[0]
             matrix = jnp.zeros((len(states), self.sizes[0]), weights.dtype)
             terms = take(weights, states)[..., None] * table.probabilities
             return matrix.at[jnp.arange(len(states))[:, None, None], table.next_states].add(terms)
@@ -121,10 +131,10 @@ class Function(Kernel):
 
     @jax.jit
     def audit(self) -> tuple[PerAction, ActionMask]:
-        return self._map(lambda states: self.block(states)[0].audit(self.sizes[0]))
+        return self._map(lambda states: self.tabulate(states)[0].audit(self.sizes[0]))
 
     def row(self, state: int, action: int) -> tuple[np.ndarray, np.ndarray]:
-        return self.block(jnp.array([state], jnp.int32))[0].row(0, action)
+        return self.tabulate(jnp.array([state], jnp.int32))[0].row(0, action)
 
     def settle(self, totals: PerAction, keep: ActionMask) -> "Function":
         totals = jnp.where(keep, totals, 0)
@@ -135,7 +145,7 @@ class Function(Kernel):
     @jax.jit
     def mean_reward(self, payoffs: Any) -> PerAction:
         def means(states: Array) -> PerAction:
-            table, rewards = self.block(states)
+            table, rewards = self.tabulate(states)
             return table.mean_reward((rewards, None))
 
         return self._map(means)
@@ -159,7 +169,7 @@ class Function(Kernel):
 
     def _map(self, function: Callable[[Array], PyTree]) -> PyTree:
         # Reverse mode computes each block again rather than store them all.
-        return map_chunks(jax.checkpoint(function), self.sizes[0], self._block_states)
+        return map_chunks(jax.checkpoint(function), self.shape[0], self._block_states)
 
 
 def _merged_step(params: tuple[Function, PerAction], state: Array, _: Array, pair: Array) -> tuple:

@@ -50,40 +50,16 @@ class Kernel(ABC):
         """Reduce `term(P(s' | s, a), there[s'], here[s, a])` over the successors s'."""
 
     @abstractmethod
-    def spread(self, term: Term, here: PerAction) -> PerState:
-        """Sum `term(P(s' | s, a), here[s, a])` over the pairs (s, a) that lead to each s'."""
+    def spread(self, term: Term, here: PerAction, onto: PerState) -> PerState:
+        """Add `term(P(s' | s, a), here[s, a])` to `onto[s']`, for every transition."""
 
     @abstractmethod
     def select(self, actions: Actions) -> "Kernel":
         """The one-action kernel that takes `actions[s]` in each state."""
 
     @abstractmethod
-    def merge(self, weights: PerAction) -> "Kernel":
-        """The one-action kernel Σ_a weights[s, a] P(s' | s, a), stored as this one is."""
-
-    @abstractmethod
     def mix(self, weights: PerAction) -> Matrix:
         """Σ_a weights[s, a] P(s' | s, a) as a dense matrix."""
-
-    @abstractmethod
-    def audit(self) -> tuple[PerAction, ActionMask]:
-        """Each row's sum, and whether it is free of negative entries and unknown successors."""
-
-    @abstractmethod
-    def row(self, state: int, action: int) -> tuple[np.ndarray, np.ndarray]:
-        """The successors and probabilities of one concrete row, to show in an error."""
-
-    @abstractmethod
-    def settle(self, totals: PerAction, keep: ActionMask) -> Self:
-        """Divide the rows to `keep` by their `totals`, and make the others stay where they are."""
-
-    @abstractmethod
-    def mean_reward(self, payoffs: Any) -> PerAction:
-        """The expectation of rewards given for each transition, laid out like this kernel."""
-
-    @abstractmethod
-    def sampler(self, payoffs: Any) -> Sampler:
-        """Build the tables from which successors, and their `payoffs` if any, are drawn."""
 
     @property
     def size(self) -> int:
@@ -96,7 +72,7 @@ class Kernel(ABC):
 
     def push(self, mass: PerAction) -> PerState:
         """Σ_(s, a) mass[s, a] P(s' | s, a), the transpose of `expect`."""
-        return self.spread(jnp.multiply, mass)
+        return self.spread(jnp.multiply, mass, jnp.zeros(len(mass), mass.dtype))
 
     def drift(self, values: PerState) -> PerAction:
         """`expect(values) − values` without cancellation, as if rows summed to exactly 1."""
@@ -126,6 +102,38 @@ class Kernel(ABC):
     def under(self, policy: Policy) -> "Chain":
         """The chain that `policy` induces, made ready for many products."""
         return self.weighted(policy).normalized()
+
+
+class Storage(Kernel):
+    """A kernel that a model can hold: one that can also be checked, sampled and cut into blocks."""
+
+    @abstractmethod
+    def audit(self) -> tuple[PerAction, ActionMask]:
+        """Each row's sum, and whether it is free of negative entries and unknown successors."""
+
+    @abstractmethod
+    def row(self, state: int, action: int) -> tuple[np.ndarray, np.ndarray]:
+        """The successors and probabilities of one concrete row, to show in an error."""
+
+    @abstractmethod
+    def settle(self, totals: PerAction, keep: ActionMask) -> Self:
+        """Divide the rows to `keep` by their `totals`, and make the others stay where they are."""
+
+    @abstractmethod
+    def mean_reward(self, payoffs: Any) -> PerAction:
+        """The expectation of rewards given for each transition, laid out like this kernel."""
+
+    @abstractmethod
+    def merge(self, weights: PerAction) -> "Kernel":
+        """The one-action kernel Σ_a weights[s, a] P(s' | s, a), stored as this one is."""
+
+    @abstractmethod
+    def sampler(self, payoffs: Any) -> Sampler:
+        """Build the tables from which successors, and their `payoffs` if any, are drawn."""
+
+    @abstractmethod
+    def block(self, states: Int[Array, "N"]) -> Kernel:
+        """The rows of some consecutive `states`, of which the last may be repeated."""
 
 
 @pytree
@@ -161,7 +169,7 @@ class Chain:
         units = self.weights * (mass / unit)[:, None]
 
         def net(part: Callable[[Array], Array]) -> PerState:
-            inflow = self.kernel.spread(lambda p, here: part(p * here), units)
+            inflow = self.kernel.spread(lambda p, here: part(p * here), units, jnp.zeros_like(mass))
             outflow = self.kernel.fold(lambda p, _, here: part(p * here), mass, units, "sum")
             return inflow - outflow.sum(axis=1)
 

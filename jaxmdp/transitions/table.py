@@ -11,7 +11,7 @@ from jaxmdp.support.arrays import namespace, take
 from jaxmdp.support.types import ActionMask, Actions, Matrix, PerAction, PerState, pytree
 from jaxmdp.transitions.categorical import Categorical, bisect, to_level, to_units
 from jaxmdp.transitions.dense import weighted_payoffs
-from jaxmdp.transitions.kernel import SHORT_AXIS, Kernel, Reduction, Sampler, Term, combine
+from jaxmdp.transitions.kernel import SHORT_AXIS, Reduction, Sampler, Storage, Term, combine
 
 Payoffs = tuple[Float[Array, "S A K"], Float[Array, "E"] | None]
 """A reward for each entry of a table, and for each entry of its overflow."""
@@ -29,7 +29,7 @@ class Overflow:
 
 
 @pytree
-class Table(Kernel):
+class Table(Storage):
     """It may hold only a block of a model's states, while its successors range over them all."""
 
     next_states: Int[Array, "S A K"]
@@ -70,12 +70,9 @@ class Table(Kernel):
         slots = result.ravel().at[extra.rows]
         return (slots.add if how == "sum" else slots.max)(terms, **_UNCHECKED).reshape(self.shape)
 
-    def spread(self, term: Term, here: PerAction) -> PerState:
-        return self.spread_onto(jnp.zeros(self.shape[0], here.dtype), term, here)
-
-    def spread_onto(self, totals: PerState, term: Term, here: PerAction) -> PerState:
+    def spread(self, term: Term, here: PerAction, onto: PerState) -> PerState:
         terms = term(self.probabilities, here[..., None])
-        totals = totals.at[self.next_states].add(terms, **_UNCHECKED)
+        totals = onto.at[self.next_states].add(terms, **_UNCHECKED)
         if (extra := self.overflow) is None:
             return totals
         terms = term(extra.probabilities, self._at_overflow(here))
@@ -169,6 +166,13 @@ class Table(Kernel):
         if self.overflow is None or payoffs[1] is None:
             return means
         return means + self._sum_overflow(weighted_payoffs(self.overflow.probabilities, payoffs[1]))
+
+    def block(self, states: Int[Array, "N"]) -> "Table":
+        if (extra := self.overflow) is not None:
+            rows, count = extra.rows - states[0] * self.shape[1], len(states) * self.shape[1]
+            inside = jnp.where((rows >= 0) & (rows < count), extra.probabilities, 0)
+            extra = Overflow(jnp.clip(rows, 0, count - 1), extra.next_states, inside)
+        return Table(take(self.next_states, states), take(self.probabilities, states), extra)
 
     def sampler(self, payoffs: Payoffs | None) -> Sampler:
         draw = self._entry_sampler()

@@ -1,0 +1,80 @@
+import jax
+import numpy as np
+import pytest
+import scipy.sparse
+import scipy.sparse.linalg
+import scipy.special
+
+import jaxmdp as jm
+from tests import oracle
+from tests.oracle import assert_close
+
+
+@pytest.mark.parametrize("method", ["auto", "policy_iteration"])
+@pytest.mark.parametrize("num_states", [30, 200])
+def test_close_actions_are_told_apart_near_one(method, num_states, either_float):
+    for seed in range(5):
+        transitions, rewards, _ = oracle.random_mdp(seed, num_states, 3)
+        best = oracle.optimal_values(transitions, rewards, 0.99999)
+        solution = jm.solve(jm.MDP(transitions, rewards), 0.99999, method=method)
+        assert_close(solution.values, best, either_float)
+        table = rewards + 0.99999 * transitions @ best
+        assert_close(solution.action_values, table, either_float)
+        np.testing.assert_array_equal(solution.optimal_actions, np.eye(3)[table.argmax(axis=1)])
+        np.testing.assert_array_equal(solution.policy, solution.optimal_actions)
+
+
+def test_ties_are_all_reported(either_float):
+    grid = jm.examples.gridworld(["...", "...", "..G"], slip=0.2)
+    tied = np.asarray(jm.solve(grid, 0.9).optimal_actions)
+    assert tied[[0, 4]].tolist() == [[False, True, True, False]] * 2
+    assert tied[[1, 2, 3, 5, 6, 7]].sum(axis=1).tolist() == [1] * 6
+
+
+@pytest.mark.parametrize("gamma", [0.999, 1])
+def test_a_large_slow_grid_satisfies_the_bellman_equation(gamma):
+    grid = jm.examples.gridworld(["." * 40] * 39 + ["." * 39 + "G"], slip=0.2, step_reward=-1)
+    solution, table = jm.solve(grid, gamma), jax.tree.map(np.asarray, grid.transitions)
+    states, actions, rewards = (
+        np.arange(1600),
+        np.asarray(solution.actions),
+        np.asarray(grid.rewards),
+    )
+    entries = np.repeat(states, 3), table.next_states[states, actions].ravel()
+    chain = scipy.sparse.csc_array((table.probabilities[states, actions].ravel(), entries))
+    system = (scipy.sparse.eye_array(1600, format="csc") - gamma * chain)[:-1, :-1]
+    earned = np.append(scipy.sparse.linalg.spsolve(system, rewards[states, actions][:-1]), 0)
+    assert_close(solution.values, earned)
+    assert_close(
+        (rewards + gamma * (table.probabilities * earned[table.next_states]).sum(-1)).max(1), earned
+    )
+
+
+@pytest.mark.parametrize("method", ["auto", "value_iteration"])
+def test_soft_control_with_masks_and_ends(method, either_float):
+    transitions, rewards, _ = oracle.random_mdp(0)
+    transitions[0], rewards[0], rewards[1, 2] = np.eye(5)[0], 0, -np.inf
+    for temperature in (1e-3, 0.5, 100):
+        values = np.zeros(5)
+        for _ in range(400):
+            table = (rewards + 0.9 * transitions @ values) / temperature
+            values = temperature * scipy.special.logsumexp(table, axis=1) * (np.arange(5) > 0)
+        mdp = jm.MDP(transitions, rewards, terminal=[0])
+        solution = jm.solve(mdp, 0.9, temperature=temperature, method=method)
+        assert_close(solution.values, values, either_float)
+        assert_close(
+            solution.log_policy, scipy.special.log_softmax(table, axis=1), 100 * either_float
+        )
+        assert np.abs(solution.values - values).max() <= solution.error_bound
+
+
+def test_soft_control_takes_newton_steps():
+    assert jm.solve(jm.examples.bus_engine(), 0.9999, temperature=1).steps <= 12
+    with pytest.raises(ValueError, match="temperature must be positive"):
+        jm.solve(jm.examples.bus_engine(), 0.9, temperature=0)
+
+
+def test_a_solution_prints_briefly():
+    text = repr(jm.solve(jm.examples.bus_engine(), 0.9))
+    assert "converged: True" in text
+    assert len(text) < 600

@@ -1,0 +1,85 @@
+import jax
+import numpy as np
+import pytest
+
+import jaxmdp as jm
+from tests import oracle
+from tests.forms import two_state
+from tests.oracle import assert_close
+
+KEY = jax.random.key(0)
+P, R, POLICY = oracle.random_mdp(0)
+
+
+def coin():
+    """Pays 0 or 10 with equal chance, and ends."""
+    return jm.MRP([[0, 0.5, 0.5], [0, 0, 0], [0, 0, 0]], [[0, 0, 10]] * 3, terminal=[1, 2])
+
+
+def test_standard_errors_are_calibrated():
+    def estimate(key):
+        return jm.monte_carlo(key, jm.MDP(P, R), 0.7, POLICY, episodes=100)
+
+    runs = jax.vmap(estimate)(jax.random.split(KEY, 200))
+    scores = np.asarray((runs.values - oracle.values(P, R, 0.7, POLICY)) / runs.std_errors)
+    assert abs(scores.mean()) < 0.12
+    assert scores.std() == pytest.approx(1, abs=0.08)
+
+
+def test_episodes_pay_the_transition_taken_and_stop_when_they_end(either_float):
+    estimate = jm.monte_carlo(KEY, coin(), 1, episodes=40_001)
+    assert estimate.std_errors[0] == pytest.approx(5 / 200, rel=1e-3)
+    assert estimate.values[0] == pytest.approx(5, abs=0.1)
+    assert (estimate.horizon, estimate.truncation_bound) == (1, 0)
+    paths = jax.vmap(lambda key: jm.rollout(key, coin(), horizon=3))(jax.random.split(KEY, 50))
+    np.testing.assert_array_equal(paths.rewards, np.outer(paths.states[:, 1] == 2, [10, 0, 0]))
+
+
+def test_the_truncation_bound_covers_the_bias(either_float):
+    ones = two_state().replace(rewards=[1, 1])
+    for horizon in (None, 5):
+        estimate = jm.monte_carlo(KEY, ones, 0.9, episodes=3, horizon=horizon)
+        bias = 10 - float(estimate.values[0])
+        assert float(estimate.truncation_bound) == pytest.approx(bias, abs=20 * either_float)
+    assert 0 < jm.monte_carlo(KEY, ones, 0.9, episodes=3).truncation_bound <= 1e-4
+    leaky = jm.MRP([[0.5, 0.5], [0, 1]], [1, 0])
+    assert 0.5 <= jm.monte_carlo(KEY, leaky, 1, episodes=3, horizon=2).truncation_bound < 0.51
+    assert jm.monte_carlo(KEY, ones, 1, episodes=3, horizon=2).truncation_bound == np.inf
+
+
+def test_a_horizon_too_long_to_sample_is_refused():
+    with pytest.raises(jm.ConvergenceError, match="Pass a horizon"):
+        jm.monte_carlo(KEY, two_state(), 1 - 1e-9, episodes=2)
+
+
+def test_estimates_carry_the_exact_derivative():
+    slope = jax.grad(
+        lambda gamma: jm.monte_carlo(KEY, two_state(), gamma, episodes=2).values.mean()
+    )
+    assert slope(0.5) == pytest.approx(8)
+
+
+def test_a_rollout_follows_the_model_and_the_policy():
+    path = jm.rollout(jax.random.PRNGKey(1), jm.MDP(P, R), POLICY, horizon=60_000, start=3)
+    states, actions, rewards = map(np.asarray, path)
+    assert states[0] == 3
+    assert_close(rewards, R[states, actions])
+    counts = np.zeros_like(P)
+    np.add.at(counts, (states[:-1], actions[:-1], states[1:]), 1)
+    expected = counts.sum(axis=(1, 2), keepdims=True) * POLICY[..., None] * P
+    assert (np.abs(counts - expected) <= 4.5 * np.sqrt(expected)).all()
+
+
+def test_a_rollout_follows_a_policy_in_time():
+    plan = np.tile([[2], [0], [1]], 5)
+    assert jm.rollout(KEY, jm.MDP(P, R), plan, horizon=3).actions.tolist() == [2, 0, 1]
+    with pytest.raises(ValueError, match="start is state 5"):
+        jm.rollout(KEY, jm.MDP(P, R), plan, horizon=3, start=5)
+
+
+@pytest.mark.parametrize(("gamma", "horizon"), [(0.9, None), (1, None), (0.9, 60)])
+def test_sampled_occupancy_tends_to_the_exact_one(gamma, horizon):
+    mdp, policy = jm.examples.hands_on_mdp(), np.full((5, 2), 0.5)
+    options = {"horizon": horizon, "normalize": gamma < 1}
+    sampled = jm.sample_occupancy(KEY, mdp, gamma, policy, episodes=40_000, **options)
+    assert_close(sampled, jm.occupancy(mdp, gamma, policy, **options), 0.03)

@@ -1,0 +1,138 @@
+"""Each route through the linear solve, on chains that are hard for it."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.sparse
+
+import jaxmdp as jm
+from tests import oracle
+from tests.forms import hard_chain
+from tests.oracle import assert_close
+
+KINDS = ["mixing", "walk", "cycle", "multichain"]
+GAMMAS = 1 - np.geomspace(0.5, 1e-4, 48)
+
+
+def chains(num_states, sparse=False):
+    """Models of one shape, so that they share compiled code, with their matrices and rewards."""
+    rewards = np.random.default_rng(0).random(num_states)
+    for kind in KINDS:
+        matrix = hard_chain(kind, num_states)
+        transitions = matrix
+        if sparse:
+            successors = np.argsort(-matrix, axis=1)[:, :4]
+            transitions = jm.Sparse(successors, np.take_along_axis(matrix, successors, axis=1))
+        yield jm.MRP(transitions, rewards, initial=0), matrix, rewards
+
+
+def inverse(matrix, gamma):
+    return np.linalg.inv(np.eye(len(matrix)) - gamma * matrix)
+
+
+@pytest.mark.parametrize(
+    ("num_states", "sparse"), [(8, False), (40, False), (240, False), (1030, True)]
+)
+def test_one_system(num_states, sparse, either_float):
+    for model, matrix, rewards in chains(num_states, sparse):
+        for gamma in (0.9, 0.9999):
+            visits = inverse(matrix, gamma)
+            assert_close(jm.values(model, gamma), visits @ rewards, either_float)
+            assert_close(
+                jm.state_occupancy(model, gamma), (1 - gamma) * visits[0], 10 * either_float
+            )
+
+
+@pytest.mark.parametrize(("num_states", "sparse"), [(8, False), (240, False), (1030, True)])
+@pytest.mark.parametrize("of", [jm.values, jm.state_occupancy])
+def test_a_sweep_of_gammas(num_states, sparse, of):
+    for model, matrix, rewards in chains(num_states, sparse):
+        swept = jm.sweep(model, GAMMAS, of=of)
+        for i in (0, 30, 47):
+            visits = inverse(matrix, GAMMAS[i])
+            assert_close(
+                swept[i], visits @ rewards if of is jm.values else (1 - GAMMAS[i]) * visits[0], 1e-8
+            )
+
+
+def test_a_float32_sweep_keeps_the_complement_even_through_a_lambda(float32):
+    def values(model, gamma):
+        return 2 * jm.values(model, gamma)
+
+    for model, matrix, rewards in chains(240):
+        assert_close(
+            jm.sweep(model, GAMMAS, of=values)[-1], 2 * inverse(matrix, 0.9999) @ rewards, 1e-6
+        )
+
+
+def test_derivatives_along_a_sweep():
+    forward = jax.jit(jax.vmap(jax.jacfwd(jm.values, 1), (None, 0)))
+    backward = jax.jit(jax.grad(lambda gammas, model: (jm.sweep(model, gammas) ** 2).sum() / 2))
+    for model, matrix, rewards in chains(240):
+        slopes, gradient = forward(model, GAMMAS), backward(GAMMAS, model)
+        for i in (0, 30, 47):
+            visits = inverse(matrix, GAMMAS[i])
+            assert_close(slopes[i], visits @ matrix @ visits @ rewards, 1e-8)
+            assert_close(gradient[i], visits @ rewards @ visits @ matrix @ visits @ rewards, 1e-8)
+
+
+@pytest.mark.parametrize(("num_states", "count"), [(7, 1500), (64, 20), (300, 9)])
+def test_a_batch_of_policies_with_hard_and_bad_members(num_states, count):
+    transitions, rewards, _ = oracle.random_mdp(1, num_states, 2, 5)
+    transitions[:, 1] = hard_chain("cycle", num_states)
+    policies = np.random.default_rng(0).dirichlet([4, 1], (count, num_states))
+    policies[1], policies[2, 3] = [0, 1], [0.7, 0.7]
+    batch = jax.vmap(jm.values, (None, None, 0))(jm.MDP(transitions, rewards), 0.99, policies)
+    assert np.isnan(batch).any(axis=1).tolist() == [i == 2 for i in range(count)]
+    assert np.isnan(batch[2]).all()
+    for i in (0, 1, count - 1):
+        assert_close(batch[i], oracle.values(transitions, rewards, 0.99, policies[i]))
+
+
+@pytest.mark.parametrize(("num_states", "count"), [(40, 50), (240, 3)])
+def test_a_batch_of_rewards_of_very_different_sizes(num_states, count):
+    batch = (
+        np.random.default_rng(0).normal(size=(count, num_states))
+        * np.geomspace(1e-30, 1e30, count)[:, None]
+    )
+    run = jax.jit(
+        jax.vmap(lambda model, rewards: jm.values(model.replace(rewards=rewards), 0.99), (None, 0))
+    )
+    for model, matrix, _ in chains(num_states):
+        for values, rewards in zip(run(model, batch), batch, strict=True):
+            assert_close(values, inverse(matrix, 0.99) @ rewards)
+
+
+@pytest.mark.parametrize("num_states", [8, 18])
+def test_gamma_next_to_one_against_fractions(num_states):
+    gamma = 1 - 2.0**-40
+    for model, matrix, rewards in chains(num_states):
+        system = np.eye(num_states, dtype=object) - oracle.fractions(
+            gamma
+        ) * oracle.exact_distributions(matrix)
+        assert_close(jm.values(model, gamma), oracle.exact_solve(system, oracle.fractions(rewards)))
+        start = oracle.fractions((1 - gamma) * np.eye(num_states)[0])
+        assert_close(jm.state_occupancy(model, gamma), oracle.exact_solve(system.T, start))
+
+
+def test_a_large_sparse_chain_next_to_one():
+    size, gamma = 2000, 1 - 2.0**-36
+    shift = scipy.sparse.eye_array(size, k=1) + scipy.sparse.eye_array(size, k=1 - size)
+    model = jm.MRP((shift + shift.T) / 2, np.ones(size))
+    assert_close(jm.values(model, gamma), np.full(size, 2.0**36))
+
+
+def test_the_gradient_of_a_tiny_loss_keeps_its_digits():
+    model, matrix, rewards = next(chains(240))
+    gradient = jax.grad(lambda r: 1e-200 * jm.values(model.replace(rewards=r), 0.99)[0])(
+        jnp.asarray(rewards)
+    )
+    assert_close(gradient, 1e-200 * inverse(matrix, 0.99)[0])
+
+
+def test_two_batched_solves_in_one_program_do_not_deadlock():
+    models = [jm.MRP(np.roll(np.eye(300), 1, axis=1), np.full(300, r)) for r in range(16)]
+    stack = jax.tree.map(lambda *leaves: jnp.stack(leaves), *models)
+    both = jax.jit(jax.vmap(lambda model: jm.values(model, 0.99) + jm.values(model, 0.9)))
+    assert_close(both(stack)[:, 0], 110 * np.arange(16))

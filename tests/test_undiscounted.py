@@ -1,0 +1,154 @@
+"""γ = 1: the total reward wherever it is finite, and an error that names a state where it is not."""
+
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.sparse
+
+import jaxmdp as jm
+from tests.forms import hard_chain, line
+from tests.oracle import assert_close
+
+METHODS = ["auto", "value_iteration", "policy_iteration"]
+
+
+def leak(reward, chance, **options):
+    return jm.MRP([[1 - chance, chance], [0, 1]], [reward, 0], **options)
+
+
+def loop_or_end(looping, ending, **options):
+    return jm.MDP([np.eye(2), [[0, 1]] * 2], [[looping, ending], [0, 0]], **options)
+
+
+@pytest.mark.parametrize("method", ["auto", "direct", "iterative", "krylov"])
+def test_leaks_fast_and_slow_marked_or_not(method, either_float):
+    for terminal in (None, [1]):
+        for reward, chance in [(-1, 0.5), (-0.005, 1e-4)]:
+            result = jm.evaluate(leak(reward, chance, terminal=terminal), 1, method=method)
+            assert result.converged
+            assert_close(result.values, [reward / chance, 0], either_float)
+
+
+@pytest.mark.parametrize("size", [3, 40])
+def test_a_tiny_exit_probability(size, either_float):
+    transitions = np.zeros((size + 1, size + 1))
+    transitions[:size, :size], transitions[:size, size] = (
+        (1 - 1e-11) * hard_chain("cycle", size),
+        1e-11,
+    )
+    model = jm.MRP(transitions, np.arange(size + 1) < size, terminal=[size])
+    assert_close(jm.values(model, 1)[:size], np.full(size, 1e11), either_float)
+    assert_close(
+        jm.state_occupancy(model, 1, normalize=False)[:size],
+        np.full(size, 1e11 / size),
+        either_float,
+    )
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_the_policy_earns_its_values_and_never_loops_on_a_tie(method):
+    for looping, ending, best, action in [(-1, -3, -3, 1), (0, 1, 1, 1), (0, -1, 0, 0)]:
+        mdp = loop_or_end(looping, ending)
+        solution = jm.solve(mdp, 1, method=method)
+        assert solution.converged
+        assert solution.actions[0] == action
+        assert_close(solution.values, [best, 0])
+        assert_close(jm.values(mdp, 1, solution.policy), [best, 0])
+
+
+def test_errors_name_a_state_that_never_ends():
+    endless = jm.MRP([[0, 1, 0], [0, 0, 1], [0, 1, 0]], [0, 0, 1], state_labels="abc")
+    for call in (
+        jm.values,
+        jm.evaluate,
+        lambda *a: jm.monte_carlo(jax.random.key(0), *a, episodes=2),
+    ):
+        with pytest.raises(jm.ConvergenceError, match="state 'c' never ends"):
+            call(endless, 1)
+    with pytest.raises(jm.ConvergenceError, match=r"state 'b' never ends.*visits"):
+        jm.state_occupancy(endless, 1, normalize=False)
+    with pytest.raises(ValueError, match="normalize=False"):
+        jm.state_occupancy(leak(1, 0.5), 1)
+    with pytest.raises(jm.ConvergenceError, match="state 0 never ends"):
+        jm.solve(loop_or_end(1, 5), 1)
+    with pytest.raises(jm.ConvergenceError, match="state 0 never ends"):
+        jm.solve(loop_or_end(-1, 5, action_mask=[[True, False], [True, True]]), 1)
+
+
+def test_capped_backups_come_back_unconverged():
+    result = jm.evaluate(jm.examples.mars_rover(), 1, method="iterative", max_steps=200)
+    assert (result.steps, result.converged, result.error_bound) == (200, False, np.inf)
+    assert result.values[3] == pytest.approx(306.43, abs=0.005)
+
+
+def test_a_reward_free_loop_has_values_but_endless_visits():
+    transitions = [[0, 1, 0, 0], [0, 0, 1, 0], [0, 1, 0, 0], [0, 0, 0, 1]]
+    model = jm.MRP(transitions, [5, 0, 0, 0])
+    assert_close(jm.values(model, 1), [5, 0, 0, 0])
+    with pytest.raises(jm.ConvergenceError, match="visits"):
+        jm.successor_matrix(model, 1)
+    assert not jm.state_occupancy(model.replace(initial=3), 1, normalize=False).any()
+
+
+def test_derivatives_at_one():
+    # V = r / (1 − γ/2), and a transient state counts its visits even when it pays nothing.
+    assert jax.grad(lambda g: jm.values(leak(-1, 0.5), g)[0])(1.0) == pytest.approx(-2)
+    assert jax.grad(lambda r: jm.values(leak(r, 0.5), 1)[0])(0.0) == pytest.approx(2)
+    assert jax.grad(lambda r: jm.solve(loop_or_end(-1, r), 1).values[0])(-3.0) == pytest.approx(1)
+
+
+@pytest.mark.parametrize(("length", "sparse"), [(5, False), (150, False), (1500, True)])
+def test_a_sweep_may_include_one(length, sparse):
+    gammas = np.linspace(0.99, 1, 48)
+    assert_close(jm.sweep(line(length, sparse=sparse), gammas)[:, 0], gammas ** (length - 1))
+
+
+def test_only_the_endless_member_of_a_batch_fails():
+    swept = jax.vmap(jm.values, (None, 0))(jm.MRP([[1]], [1]), jnp.array([0.5, 1]))
+    np.testing.assert_array_equal(swept, [[2], [np.nan]])
+
+
+def test_a_long_random_walk_takes_its_known_time():
+    size = 1201
+    transitions = scipy.sparse.diags_array([0.5, 0.5], offsets=[-1, 1], shape=(size, size))
+    states = np.arange(size)
+    model = jm.MRP(transitions, (states > 0) & (states < size - 1), terminal=[0, size - 1])
+    assert_close(jm.values(model, 1), states * (size - 1 - states))
+
+
+def test_random_episodic_problems_against_every_policy():
+    for seed in range(60):
+        random = np.random.default_rng(seed)
+        transitions = (
+            np.eye(4)[random.integers(4, size=(4, 2))] + np.eye(4)[random.integers(4, size=(4, 2))]
+        ) / 2
+        rewards = -random.integers(3, size=(4, 2)).astype(float)
+        transitions[3], rewards[3], transitions[2, 1], rewards[2, 1] = (
+            np.eye(4)[3],
+            0,
+            np.eye(4)[3],
+            4,
+        )
+        nearly = []
+        for actions in itertools.product(range(2), repeat=4):
+            matrix = np.eye(4) - (1 - 1e-9) * transitions[range(4), actions]
+            nearly.append(np.linalg.solve(matrix, rewards[range(4), actions]))
+        best, mdp = np.max(nearly, axis=0), jm.MDP(transitions, rewards)
+        if best.min() < -1e6:
+            with pytest.raises(jm.ConvergenceError, match="never ends"):
+                jm.solve(mdp, 1)
+        else:
+            solution = jm.solve(mdp, 1)
+            assert_close(solution.values, best, 1e-6)
+            assert_close(jm.values(mdp, 1, solution.actions), best, 1e-6)
+
+
+def test_soft_control_of_an_episode():
+    # exp(V) = exp(−2) exp(V) + exp(1).
+    solution = jm.solve(loop_or_end(-2, 1, terminal=[1]), 1, temperature=1)
+    assert_close(solution.values, [1 - np.log(1 - np.exp(-2)), 0])
+    with pytest.raises(jm.ConvergenceError):
+        jm.solve(loop_or_end(0.5, 1, terminal=[1]), 1, temperature=1)
