@@ -1,0 +1,148 @@
+"""Models from tables with a row for each transition."""
+
+from collections.abc import Hashable, Iterable
+from itertools import islice
+from typing import Any
+
+import numpy as np
+from jaxtyping import Bool, Float
+
+from jaxmdp.interop.columns import Columns, Numbering
+from jaxmdp.model import MDP
+from jaxmdp.model.labels import Labels
+from jaxmdp.model.storage import TransitionRewards, pack_entries
+from jaxmdp.support.checks import check_fits, require, sum_tolerance
+from jaxmdp.support.types import Input
+
+_LABELS_SHOWN = 6
+
+
+def from_table(
+    state: Input,
+    action: Input,
+    next_state: Input,
+    probability: Input,
+    reward: Input,
+    *,
+    initial: Any = None,
+    terminal: Any = None,
+    time_limit: int | None = None,
+) -> MDP:
+    """A sparse model from five columns, as lists, arrays or pandas Series.
+
+    Labels are numbered in sorted order, so the integers 0 to n − 1 keep their numbers. Text in an
+    ordered categorical keeps that order. A successor listed twice is summed, and a pair of state
+    and action that is not listed is masked.
+
+    Args:
+        initial: a state's label, or a dict or Series from labels to probabilities. By default,
+            uniform over the states that are not terminal.
+        terminal: a state's label, or several. Only these states may have no rows of their own.
+        time_limit: kept for the caller to pass as `horizon`.
+
+    >>> mdp = from_table(
+    ...     state=["new", "new", "new"],
+    ...     action=["use", "use", "sell"],
+    ...     next_state=["new", "gone", "gone"],
+    ...     probability=[0.75, 0.25, 1],
+    ...     reward=[4, 0, 10],
+    ...     terminal="gone",
+    ... )
+    >>> mdp.state_labels, mdp.action_labels, mdp.rewards.tolist()
+    (('gone', 'new'), ('sell', 'use'), [[0.0, 0.0], [10.0, 3.0]])
+    """
+    columns = Columns.read(
+        state=state, action=action, next_state=next_state, probability=probability, reward=reward
+    )
+    states, actions = columns.numbering("state", "next_state"), columns.numbering("action")
+    probabilities, rewards = columns.numbers("probability"), columns.numbers("reward")
+    require(probabilities >= 0, lambda i: f"{columns.row(i)} has a negative probability.")
+    labels, shape = Labels(tuple(states), tuple(actions)), (len(states), len(actions))
+    check_fits("The rewards", shape, 8, "Let states share the labels of their actions.")
+
+    pairs = columns.indices("state", states) * len(actions) + columns.indices("action", actions)
+    counts, totals = (
+        np.bincount(pairs, weights, shape[0] * shape[1]).reshape(shape)
+        for weights in (None, probabilities)
+    )
+    is_terminal = _read_terminal(terminal, states)
+    _check_complete(counts, totals, is_terminal, labels)
+    table, lay_out = pack_entries(
+        pairs, columns.indices("next_state", states), probabilities, shape
+    )
+    return MDP(
+        table,
+        TransitionRewards(lay_out(rewards)),
+        initial=_read_initial(initial, states),
+        terminal=is_terminal,
+        action_mask=(counts > 0) | is_terminal[:, None],
+        state_labels=labels.states,
+        action_labels=labels.actions,
+        time_limit=time_limit,
+    )
+
+
+def _check_complete(
+    counts: np.ndarray,
+    totals: Float[np.ndarray, "S A"],
+    is_terminal: Bool[np.ndarray, "S"],
+    labels: Labels,
+) -> None:
+    require(
+        counts.any(axis=1) | is_terminal,
+        lambda s: (
+            f"The table leads to {labels.state(s)}, but has no rows from it. "
+            "If episodes end there, list it in terminal. If not, add its rows or mend its spelling."
+        ),
+    )
+
+    def complain(s: int, a: int) -> str:
+        mend = "Add the missing rows" if totals[s, a] < 1 else "Drop any row that is repeated"
+        return (
+            f"The probabilities of {labels.state(s)}, {labels.action(a)} sum to "
+            f"{totals[s, a]:.10g}, not 1. {mend}, or if they are rounded, counts or percentages, "
+            "divide them by their sum."
+        )
+
+    sums_to_one = abs(totals - 1) <= sum_tolerance(counts.max())
+    require(sums_to_one | (counts == 0) | is_terminal[:, None], complain)
+
+
+def _read_terminal(terminal: Any, states: Numbering) -> Bool[np.ndarray, "S"]:
+    is_terminal = np.zeros(len(states), bool)
+    if terminal is not None:
+        terminal = terminal.tolist() if hasattr(terminal, "tolist") else terminal
+        # A tuple is one label if the table has it, and otherwise a list of them.
+        is_one = isinstance(terminal, str) or not isinstance(terminal, Iterable)
+        listed = [terminal] if is_one or _is_state(terminal, states) else terminal
+        is_terminal[[_find(label, "terminal", states) for label in listed]] = True
+    return is_terminal
+
+
+def _read_initial(initial: Any, states: Numbering) -> Input:
+    if not hasattr(initial, "items"):
+        return None if initial is None else _find(initial, "initial", states)
+    start = np.zeros(len(states))
+    for label, probability in initial.items():
+        start[_find(label, "initial", states)] += probability
+    return start
+
+
+def _is_state(label: Any, states: Numbering) -> bool:
+    # True equals 1, so without the last test a boolean mask would pass for the states 0 and 1.
+    return (
+        isinstance(label, Hashable)
+        and label in states
+        and isinstance(label, bool | np.bool_) == isinstance(next(iter(states)), bool)
+    )
+
+
+def _find(label: Any, name: str, states: Numbering) -> int:
+    if not _is_state(label, states):
+        shown = [*map(repr, islice(states, _LABELS_SHOWN)), "..."][: len(states)]
+        forms = {"initial": "a dict from labels to probabilities", "terminal": "a list of labels"}
+        raise ValueError(
+            f"{name} names {label!r}, which is not one of the table's states: {', '.join(shown)}. "
+            f"Give one label, or {forms[name]}."
+        )
+    return states[label]
