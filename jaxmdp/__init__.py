@@ -40,7 +40,6 @@ __all__ = [
     "expected_return",
     "from_gymnasium",
     "from_table",
-    "to_frame",
     "greedy_policy",
     "induced_mrp",
     "monte_carlo",
@@ -56,6 +55,7 @@ __all__ = [
     "state_occupancy",
     "successor_matrix",
     "sweep",
+    "to_frame",
     "truncation_horizon",
     "values",
 ]
