@@ -1,1 +1,1 @@
-"""."""
+"""Objectives of the occupancy, policy gradient, and constraints."""

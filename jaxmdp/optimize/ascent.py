@@ -1,0 +1,113 @@
+"""The compiled loop of `optimize_policy`."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import lax
+from jaxtyping import Array, Float, PyTree
+
+from jaxmdp.optimize import resilient
+from jaxmdp.optimize.landscape import Landscape, Point
+from jaxmdp.support.checks import poison
+from jaxmdp.support.types import Count, Flag, PerAction, pytree, static
+
+
+class Position(NamedTuple):
+    params: PyTree
+    optimizer_state: optax.OptState
+
+
+class Trace(NamedTuple):
+    """What each step saw before it moved. Time is the first axis."""
+
+    history: Float[Array, "*T"]
+    records: PyTree
+
+
+@pytree
+class Ascent:
+    landscape: Landscape
+    record: Callable[[PerAction], PyTree] | None
+    optimizer: optax.GradientTransformation | None = static()
+    natural: bool = static()
+
+    @jax.jit
+    def begin(self, params: PyTree) -> Position:
+        position = Position(params, self._optimizer().init(params))
+        return _typed_like(position, position)
+
+    @jax.jit(static_argnames="length")
+    def advance(
+        self, position: Position, length: int, count: Count | None = None
+    ) -> tuple[Position, Trace]:
+        """`length` steps, or only the first `count`, so that one program serves any run."""
+        if count is None:
+            return lax.scan(lambda position, _: self._step(position), position, length=length)
+        policy = jax.ShapeDtypeStruct(self.landscape.mdp.kernel.shape, jnp.result_type(float))
+        blank = Trace(jnp.zeros(()), optax.tree.zeros_like(jax.eval_shape(self._record, policy)))
+
+        def step_or_rest(position: Position, index: Count) -> tuple[Position, Trace]:
+            return lax.cond(index < count, self._step, lambda same: (same, blank), position)
+
+        return lax.scan(step_or_rest, position, jnp.arange(length))
+
+    def _step(self, position: Position) -> tuple[Position, Trace]:
+        params, state = position
+        point = self.landscape.at(params)
+        # Optax minimises.
+        gradient = optax.tree.scale(-1, point.gradient)
+        updates, state = self._optimizer().update(
+            -point.advantages if self._follows_advantages else gradient,
+            state,
+            params,
+            value=-point.value,
+            grad=gradient,
+            value_fn=self.landscape.loss,
+        )
+        moved = _typed_like(Position(optax.apply_updates(params, updates), state), position)
+        # L-BFGS divides by changes in the gradient, which underflow once it has arrived.
+        is_spent = ~_is_finite(moved.params) & _is_flat(point)
+        params, state = optax.tree.where(is_spent, position, moved)
+        params = poison(params, _is_finite((point.value, point.gradient)))
+        return Position(params, state), Trace(point.value, self._record(point.policy))
+
+    @property
+    def _follows_advantages(self) -> bool:
+        """The default needs only the gradient's signs, which advantages give without underflow."""
+        return self.natural or (self.optimizer is None and self.landscape.logits_of is None)
+
+    def _optimizer(self) -> optax.GradientTransformationExtraArgs:
+        if self.optimizer is not None:
+            chosen = self.optimizer
+        elif self.landscape.logits_of is None:
+            chosen = resilient.for_logits(self.landscape.mdp.action_mask)
+        else:
+            chosen = resilient.for_any_params()
+        return optax.with_extra_args_support(chosen)
+
+    def _record(self, policy: PerAction) -> PyTree:
+        return None if self.record is None else self.record(policy)
+
+
+def _is_finite(tree: PyTree) -> Flag:
+    return jnp.array([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)]).all()
+
+
+def _is_flat(point: Point) -> Flag:
+    """Whether a step of unit length would change the objective by less than its rounding."""
+    rounding = jnp.finfo(point.value.dtype).eps * jnp.abs(point.value)
+    return optax.tree.norm(point.gradient, ord="inf") <= rounding
+
+
+def _typed_like(position: Position, model: Position) -> Position:
+    """A loop's state may not change dtype, and a weak one would compile the next stage again."""
+
+    def convert(leaf: Array, like: Array) -> Array:
+        dtype = jnp.asarray(like).dtype
+        is_key = jnp.issubdtype(dtype, jax.dtypes.prng_key)
+        return leaf if is_key else lax.convert_element_type(leaf, dtype)
+
+    return jax.tree.map(convert, position, model)

@@ -1,0 +1,105 @@
+"""An objective as a function of a policy's parameters, and its gradient in closed form.
+
+Take the objective's slope g = ∂f/∂ρ as a reward, and let A be the policy's advantages under it.
+The gradient in the logits is then ρ(s, a) A(s, a), and the natural gradient is A itself.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import lax
+from jaxtyping import PyTree
+
+from jaxmdp.evaluation.problem import Evaluator, Problem, average
+from jaxmdp.linalg import Discount, System, solve
+from jaxmdp.model import MDP
+from jaxmdp.model.gamma import remembering
+from jaxmdp.model.policy import softmax_policy
+from jaxmdp.optimize.objectives import Objective
+from jaxmdp.support.checks import check_shape, poison
+from jaxmdp.support.derivatives import with_derivative
+from jaxmdp.support.types import PerAction, Scalar, pytree
+
+_CENTRE_BELOW = 5e-3
+"""With 1 − γ under this, values so outgrow advantages that they are worth centring."""
+
+
+class Point(NamedTuple):
+    """What is known at one set of parameters. Under `jit`, the parts not used cost nothing."""
+
+    policy: PerAction
+    occupancy: PerAction
+    value: Scalar
+    gradient: PyTree
+    advantages: PerAction
+
+
+@pytree
+class Landscape:
+    mdp: MDP
+    discount: Discount
+    objective: Objective
+    logits_of: Callable[[PyTree], PerAction] | None
+    """None if the parameters are the logits."""
+
+    def at(self, params: PyTree) -> Point:
+        """One pass to mix the policy's chain, two solves, and one pass to look ahead."""
+        logits, pull_back = jax.vjp(self._logits, params)
+        policy = softmax_policy(self.mdp, logits)
+        evaluator = Problem(self.mdp, self.discount, policy).prepare()
+        discount = evaluator.discount
+        chain = self.mdp.kernel.merge(evaluator.policy)
+        system = System.of(chain, jnp.zeros(self.mdp.num_states, jnp.int32), discount)
+
+        visits = solve(system, self.mdp.initial, transpose=True)
+        visits = with_derivative(jnp.maximum(visits, 0), visits)
+        occupancy = discount.complement * visits[:, None] * evaluator.probabilities
+        occupancy = evaluator.finish(occupancy, ~discount.is_one)
+
+        value, slope = jax.value_and_grad(self._objective)(occupancy)
+        value = poison(value, jnp.isfinite(value) & jnp.isfinite(occupancy).all())
+        advantages = _advantages(evaluator, system, occupancy, slope)
+        [gradient] = pull_back(occupancy * advantages)
+        return Point(policy, occupancy, value, gradient, advantages)
+
+    def loss(self, params: PyTree) -> Scalar:
+        """Minus the objective, for a line search to differentiate once."""
+        point = self.at(lax.stop_gradient(params))
+        return -with_derivative(point.value, optax.tree.vdot(point.gradient, params))
+
+    def _logits(self, params: PyTree) -> PerAction:
+        if self.logits_of is None:
+            return params
+        logits = jnp.asarray(self.logits_of(params), float)
+        hint = "It gives the logits of every state at once: use jax.vmap over the states."
+        check_shape(logits, "policy(params)", self.mdp.kernel.shape, hint=hint)
+        return logits
+
+    def _objective(self, occupancy: PerAction) -> Scalar:
+        with remembering(self.discount):
+            value = jnp.asarray(self.objective(self.mdp, self.discount.given, occupancy), float)
+        check_shape(value, "The objective", (), hint="Sum it to one number.")
+        return value
+
+
+def _advantages(
+    evaluator: Evaluator, system: System, occupancy: PerAction, rewards: PerAction
+) -> PerAction:
+    """The advantages under `rewards`, and 0 wherever the policy has no say."""
+    model, policy = evaluator.model, evaluator.probabilities
+    # A slope such as that of ρ log ρ is infinite at 0, where its product with ρ tends to 0.
+    is_moot = ~model.action_mask | (occupancy == 0) & ~jnp.isfinite(rewards)
+    rewards = jnp.where(is_moot, 0, rewards)
+    # Taking a constant from every reward changes no advantage, and keeps the values small.
+    is_far_sighted = evaluator.discount.complement < _CENTRE_BELOW
+    rewards -= jnp.where(is_far_sighted, (occupancy * rewards).sum(), 0)
+
+    values = solve(system, average(policy, rewards))
+    table = rewards + evaluator.discount.gamma * model.kernel.expect(values)
+    # Measured from the likeliest action, that action's own tiny advantage survives rounding.
+    table -= average(policy.argmax(axis=1), table)[:, None]
+    table -= average(policy, table)[:, None]
+    return jnp.where(model.action_mask & ~model.terminal[:, None], table, 0)
