@@ -97,8 +97,9 @@ def _is_finite(tree: PyTree) -> Flag:
 
 
 def _is_flat(point: Point) -> Flag:
-    """Whether a step of unit length would change the objective by less than its rounding."""
-    rounding = jnp.finfo(point.value.dtype).eps * jnp.abs(point.value)
+    """Whether the gradient is below the objective's rounding, or too small to be squared."""
+    limits = jnp.finfo(point.value.dtype)
+    rounding = jnp.maximum(limits.eps * jnp.abs(point.value), (limits.tiny / limits.eps) ** 0.5)
     return optax.tree.norm(point.gradient, ord="inf") <= rounding
 
 

@@ -8,7 +8,7 @@ optimal. So transitions are never copied, however they are stored.
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import numpy as np
@@ -46,7 +46,8 @@ class ConstrainedSolution(NamedTuple):
     occupancy: PerAction
     """Normalised, except at γ = 1, where it is the expected visits."""
 
-    __repr__ = summarize
+    def __repr__(self) -> str:
+        return summarize(self)
 
 
 def solve_constrained(mdp: MDP, gamma: Input, costs: Input, budgets: Input) -> ConstrainedSolution:
@@ -73,18 +74,15 @@ def solve_constrained(mdp: MDP, gamma: Input, costs: Input, budgets: Input) -> C
     is_limited = budgets < np.inf
     multipliers = np.zeros(len(budgets))
     with jax.enable_x64(), progress_bar("solve_constrained", unit="policy") as bar:
-        mdp = in_default_float(mdp)
+        mdp = cast(MDP, in_default_float(mdp))
         tables = np.concatenate([np.asarray(mdp.rewards)[None], costs])
         search = _Search(mdp, gamma, tables[np.append(True, is_limited)], budgets[is_limited], bar)
-        search.meet_budgets(max(_GAP, 4 * rounding), np.flatnonzero(is_limited))
+        search.meet_budgets(4 * rounding, np.flatnonzero(is_limited))
         policy, multipliers[is_limited] = search.maximize()
         visits = _visits(mdp, gamma, policy, tables)
     totals = np.tensordot(tables, visits)
-    return to_device(
-        ConstrainedSolution(
-            policy, np.asarray(totals[0]), totals[1:], multipliers, visits * (1 - gamma or 1)
-        )
-    )
+    mass = visits if gamma == 1 else (1 - gamma) * visits
+    return ConstrainedSolution(*to_device((policy, totals[0], totals[1:], multipliers, mass)))
 
 
 def _read_constraints(mdp: MDP, costs: Input, budgets: Input) -> tuple[np.ndarray, PerCost]:
@@ -128,22 +126,22 @@ class _Search:
     bar: Any
     policies: list[np.ndarray] = field(default_factory=list)
     totals: list[np.ndarray] = field(default_factory=list)
+    scales: Float[np.ndarray, "1+C"] = field(init=False)
 
     def __post_init__(self) -> None:
         # The best policy for each table alone is a good beginning, and shows the scale of each.
         signs = np.append(1, -np.ones(len(self.budgets)))
-        sizes = [self._add_best(weights) for weights in np.diag(signs)]
-        sizes = [size for size in sizes if size is not None]
-        scales = np.max(sizes, axis=0) if sizes else np.zeros(len(signs))
+        scales = np.max([self._add_best(weights) for weights in np.diag(signs)], axis=0)
         fallback = np.abs(self.tables).max(axis=(1, 2))
         self.scales = np.where(scales > 0, scales, np.where(fallback > 0, fallback, 1))
 
-    def meet_budgets(self, allowance: float, names: np.ndarray) -> None:
+    def meet_budgets(self, rounding: float, names: np.ndarray) -> None:
         """Find a mixture within the budgets, which are stretched if they miss only by rounding."""
         mixture = self._generate(0, lambda: thriftiest(self._excess()))
-        if mixture.overrun > allowance:
-            raise self._infeasible(mixture, names)
-        self.budgets = self.budgets + mixture.overrun * self.scales[1:]
+        spent = mixture.weights @ np.array(self.totals)[:, 1:]
+        if (spent - self.budgets > rounding * np.abs(self.budgets) + _GAP * self.scales[1:]).any():
+            raise self._infeasible(spent, names)
+        self.budgets = np.maximum(self.budgets, spent)
 
     def maximize(self) -> tuple[np.ndarray, PerCost]:
         """The optimal policy and the multipliers."""
@@ -163,6 +161,7 @@ class _Search:
         return policy, mixture.prices * self.scales[0] / self.scales[1:]
 
     def _generate(self, return_weight: float, mix: Callable[[], Mixture]) -> Mixture:
+        """Add policies until none improves on `mix()` at its own prices."""
         while len(self.policies) < _MOST_POLICIES:
             mixture = mix()
             weights = np.append(return_weight, -mixture.prices)
@@ -176,15 +175,15 @@ class _Search:
             f"The optimum was not found among {_MOST_POLICIES:,} policies. Use fewer constraints."
         )
 
-    def _add_best(self, weights: Float[np.ndarray, "1+C"]) -> np.ndarray | None:
-        """Add the best policy for the tables so weighted. If it ends, give its totals' sizes."""
+    def _add_best(self, weights: Float[np.ndarray, "1+C"]) -> Float[np.ndarray, "1+C"]:
+        """Add the best policy for the tables so weighted. Give its totals' sizes, 0 if endless."""
         priced = _paying(self.mdp, np.tensordot(weights, self.tables, 1))
         actions, _ = self._at_gamma(lambda gamma: np.asarray(solve(priced, gamma).actions))
         visits, ends = self._visits(actions)
         self.policies.append(actions)
         self.totals.append(np.tensordot(self.tables, visits))
         self.bar.update()
-        return np.tensordot(np.abs(self.tables), visits) if ends else None
+        return np.tensordot(np.abs(self.tables), visits) * ends
 
     def _visits(self, actions: np.ndarray) -> tuple[np.ndarray, bool]:
         return self._at_gamma(lambda gamma: _visits(self.mdp, gamma, actions, self.tables))
@@ -208,16 +207,15 @@ class _Search:
     def _excess(self) -> Float[np.ndarray, "N C"]:
         return self._scaled()[:, 1:] - self.budgets / self.scales[1:]
 
-    def _infeasible(self, nearest: Mixture, names: np.ndarray) -> ValueError:
-        costs = np.array(self.totals)[:, 1:]
-        least = costs.min(axis=0)
+    def _infeasible(self, nearest: PerCost, names: np.ndarray) -> ValueError:
+        least = np.min(self.totals, axis=0)[1:]
         if (least > self.budgets).any():
             c = ((least - self.budgets) / self.scales[1:]).argmax()
             return ValueError(
                 f"The budgets cannot be met: budgets[{names[c]}] is {self.budgets[c]:.8g}, but the "
                 f"least that any policy spends of costs[{names[c]}] is {least[c]:.8g}."
             )
-        reached = ", ".join(f"{cost:.8g}" for cost in nearest.weights @ costs)
+        reached = ", ".join(f"{cost:.8g}" for cost in nearest)
         return ValueError(
             f"The budgets cannot be met together, though each can alone. For costs "
             f"{names.tolist()}, the nearest totals that a policy reaches are [{reached}]."

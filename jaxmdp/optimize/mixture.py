@@ -17,7 +17,6 @@ class Mixture(NamedTuple):
     weights: Float[np.ndarray, "N"]
     prices: PerCost
     """What one more unit of each budget would be worth."""
-    overrun: float = 0.0
 
 
 def richest(returns: Float[np.ndarray, "N"], excess: Float[np.ndarray, "N C"]) -> Mixture:
@@ -26,13 +25,13 @@ def richest(returns: Float[np.ndarray, "N"], excess: Float[np.ndarray, "N C"]) -
 
 
 def thriftiest(excess: Float[np.ndarray, "N C"]) -> Mixture:
-    """The mixture whose largest excess over a budget, its `overrun`, is least."""
+    """The mixture whose largest excess over a budget is least."""
     count, num_costs = excess.shape
     is_overrun = np.append(np.zeros(count), 1)
-    weights, prices, _ = _minimize(
+    weights, prices = _minimize(
         is_overrun, np.vstack([excess, -np.ones(num_costs)]), 1 - is_overrun
     )
-    return Mixture(weights[:-1], prices, weights[-1])
+    return Mixture(weights[:-1], prices)
 
 
 def _minimize(losses: np.ndarray, excess: np.ndarray, shares: np.ndarray) -> Mixture:

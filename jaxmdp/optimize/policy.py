@@ -1,7 +1,7 @@
 """Gradient ascent on a function of a policy's occupancy."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -48,7 +48,8 @@ class Optimization(NamedTuple):
     """`record(policy)` at the same moments as `history`, with time as the first axis."""
     optimizer_state: optax.OptState
 
-    __repr__ = summarize
+    def __repr__(self) -> str:
+        return summarize(self)
 
 
 def optimize_policy(
@@ -93,7 +94,8 @@ def optimize_policy(
         )
     _check_method(optimizer, natural, policy)
     objective = _as_pytree(expected_return if objective is None else objective, "objective")
-    landscape = Landscape(in_default_float(mdp), discount, objective, _as_pytree(policy, "policy"))
+    mdp = cast(MDP, in_default_float(mdp))
+    landscape = Landscape(mdp, discount, objective, _as_pytree(policy, "policy"))
     ascent = Ascent(landscape, _as_pytree(record, "record"), optimizer, bool(natural))
     position = _first_position(ascent, params, start)
 
@@ -103,7 +105,13 @@ def optimize_policy(
         position, trace = _advance_in_stages(ascent, position, steps)
     final_policy, value, occupancy = _arrive(landscape, position.params)
     result = Optimization(
-        final_policy, position.params, value, occupancy, *trace, position.optimizer_state
+        final_policy,
+        position.params,
+        value,
+        occupancy,
+        trace.history,
+        trace.records,
+        position.optimizer_state,
     )
     if has_failed(value):
         raise _failure(landscape, result)
@@ -147,7 +155,7 @@ def _first_position(ascent: Ascent, params: PyTree, start: Optimization | None) 
         raise ValueError("Pass params to begin afresh or start to go on, but not both.")
     fresh = ascent.begin(_read_params(ascent.landscape, start.params))
     position = Position(fresh.params, start.optimizer_state)
-    if jax.tree.structure(position) != jax.tree.structure(fresh):
+    if jax.tree.structure(position) != jax.tree.structure(fresh):  # type: ignore[operator]
         raise ValueError(
             "start was made by a different optimizer. Pass the same one again, or pass "
             "params=start.params to change it."
@@ -209,7 +217,7 @@ def _failure(landscape: Landscape, result: Optimization) -> ValueError:
         return numerical_failure(mdp)
     # Given concrete arguments, an objective can say for itself what is wrong with it.
     uniform = np.full(mdp.kernel.shape, 1 / mdp.parts.rewards.size)
-    landscape.objective(mdp, jnp.asarray(landscape.discount.given), jnp.asarray(uniform))
+    landscape.objective(mdp, np.float64(landscape.discount.given), jnp.asarray(uniform))
     step = int(np.isnan(np.append(result.history, np.nan)).argmax())
     if step == 0:
         return ConvergenceError(
