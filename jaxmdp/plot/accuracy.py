@@ -1,0 +1,112 @@
+"""How close an answer is: the convergence of an iteration, and the error of sampling."""
+
+from typing import Any
+
+import numpy as np
+
+from jaxmdp.evaluation.evaluate import Evaluation
+from jaxmdp.evaluation.monte_carlo import Estimate
+from jaxmdp.model import read_gamma
+from jaxmdp.plot.canvas import (
+    Axes,
+    Names,
+    axes,
+    check_concrete,
+    name_ticks,
+    plain,
+    read_finite,
+    read_names,
+    read_numbers,
+    show_legend,
+    spread,
+)
+from jaxmdp.support.checks import check_shape
+from jaxmdp.support.types import Input
+
+_MOST_MARKED = 40
+_MOST_STATES = 50
+
+
+def convergence(
+    evaluation: Evaluation, gamma: Input = None, *, label: str | None = None, ax: Axes | None = None
+) -> Axes:
+    """The largest change at each step of `evaluate(..., history=n)`, and its final error bound.
+
+    With `gamma`, a dashed line shows the bound that plain backups obey: each change is at most γ
+    times the last. A change of exactly 0 has no place on the logarithmic axis, and is left out.
+    """
+    _check_result(evaluation, Evaluation, "evaluate")
+    if not evaluation.history.size:
+        raise ValueError("This evaluation has no history. Pass history=n to jaxmdp.evaluate.")
+    changes = read_numbers(evaluation.history, "history")[: int(evaluation.steps)]
+    if not (changes > 0).any():
+        raise ValueError("No step of this evaluation changed a value, so there is nothing to draw.")
+    if gamma is not None:
+        check_concrete(gamma, "gamma")
+        gamma = float(read_gamma(gamma).given)
+    name = label or ("change" if gamma is None else f"γ = {gamma:g}")
+
+    ax = axes(ax)
+    steps = np.arange(1, len(changes) + 1)
+    marker = "." if len(steps) <= _MOST_MARKED else ""
+    (line,) = ax.plot(steps, np.where(changes > 0, changes, np.nan), marker=marker)
+    line.set_label(plain(name))
+    ax.set_yscale("log", nonpositive="mask")
+    if gamma is not None:
+        bound = changes[0] * gamma ** (steps - 1.0)
+        ax.plot(steps, bound, "--", color="0.3", linewidth=1, label="bound: shrinks by γ a step")
+    if 0 < evaluation.error_bound < np.inf:
+        end = int(evaluation.steps), float(evaluation.error_bound)
+        ax.plot(*end, "x", color=line.get_color())
+        # The marks of several runs differ in colour, so their one entry has none of them.
+        ax.plot([], [], "x", color="0.3", label="error bound at the end")
+    ax.set(xlabel="step", ylabel="largest change in a value")
+    name_ticks(ax.xaxis)
+    show_legend(ax)
+    return ax
+
+
+def estimates(
+    estimate: Estimate, exact: Input = None, *, labels: Names = None, ax: Axes | None = None
+) -> Axes:
+    """The result of `monte_carlo`, with bars of two standard errors, beside the `exact` values.
+
+    The bars show the noise of sampling alone, so the bias of a short horizon appears as a miss.
+    """
+    _check_result(estimate, Estimate, "monte_carlo")
+    means, errors = read_finite(estimate.values, "values"), np.asarray(estimate.std_errors)
+    names = read_names(labels, len(means), "state")
+    if exact is not None:
+        exact = read_finite(exact, "exact")
+        check_shape(exact, "exact", means.shape)
+
+    ax = axes(ax)
+    states = spread(len(means), _MOST_STATES)
+    has_errors = np.isfinite(errors).all()
+    ax.errorbar(
+        states,
+        means[states],
+        2 * errors[states] if has_errors else None,
+        fmt="o",
+        markersize=3,
+        capsize=3,
+        label="Monte Carlo" + (" ± 2 standard errors" if has_errors else ", error unknown"),
+    )
+    if exact is not None:
+        width = min(18, 300 / len(states))
+        ax.plot(states, exact[states], "_", color="black", markersize=width, label="exact")
+    sample = f" ({len(states)} of {len(means):,} shown)" * (len(states) < len(means))
+    ax.set(xlabel=f"state{sample}", ylabel="value")
+    name_ticks(ax.xaxis, names)
+    show_legend(ax)
+    return ax
+
+
+def _check_result(result: Any, kind: type, source: str) -> None:
+    if not isinstance(result, kind):
+        raise TypeError(f"This draws the result of jaxmdp.{source}, not {type(result).__name__}.")
+    check_concrete(result, "The result")
+    if result.values.ndim != 1:  # type: ignore[attr-defined]
+        raise ValueError(
+            "This result is a batch. Pick a member with jax.tree.map(lambda x: x[i], result)."
+        )

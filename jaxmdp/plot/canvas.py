@@ -1,0 +1,105 @@
+"""What every picture shares: its axes, concrete numbers, and labels shown as they were written."""
+
+from collections.abc import Hashable, Iterable, Sequence
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from jaxmdp.support.arrays import as_floats, is_traced
+from jaxmdp.support.checks import require
+from jaxmdp.support.extras import need
+from jaxmdp.support.types import Input
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes as Axes
+else:
+    Axes = Any
+
+Names: TypeAlias = Iterable[Hashable] | None
+
+_MOST_TICKS = 20
+_TICK_CHARACTERS = 60
+"""How much text fits side by side under one picture."""
+_ZERO_WIDTH_SPACE = "\u200b"
+
+
+def matplotlib(module: str) -> ModuleType:
+    return need(f"matplotlib.{module}", "plot")
+
+
+def axes(ax: Axes | None, size: tuple[float, float] = (6.4, 4.0)) -> Axes:
+    """`ax`, or new axes. Call it after the checks, so that bad input leaves no empty figure."""
+    if ax is None:
+        return matplotlib("pyplot").subplots(figsize=size, layout="constrained")[1]
+    if not isinstance(ax, matplotlib("axes").Axes):
+        raise TypeError(f"ax must be one matplotlib Axes, not {type(ax).__name__}.")
+    return ax
+
+
+def check_concrete(data: Any, name: str) -> None:
+    if is_traced(data):
+        raise TypeError(f"{name} is traced. Return it from jit, vmap or grad, and plot it outside.")
+
+
+def read_numbers(data: Input, name: str) -> Float[np.ndarray, "..."]:
+    check_concrete(data, name)
+    numbers = as_floats(data, name)
+    if not numbers.size:
+        raise ValueError(f"{name} is empty, so there is nothing to draw.")
+    return numbers
+
+
+def read_finite(data: Input, name: str) -> Float[np.ndarray, "..."]:
+    numbers = read_numbers(data, name)
+    require(
+        np.isfinite(numbers),
+        lambda *index: (
+            f"{name}{list(index) if index else ''} is {numbers[index]}, which cannot be drawn. "
+            "If a transformed call returned it, repeat that call eagerly to see why."
+        ),
+    )
+    return numbers
+
+
+def read_names(labels: Names, count: int, what: str) -> list[Hashable] | None:
+    if labels is None:
+        return None
+    names: list[Hashable] = [labels] if isinstance(labels, str) else list(labels)
+    if len(names) != count:
+        raise ValueError(f"labels must hold {count} names, one for each {what}, not {len(names)}.")
+    return names
+
+
+def plain(label: Hashable) -> str:
+    """`label` as text that matplotlib neither reads as mathematics nor leaves out of a legend."""
+    text = str(label)
+    if need("matplotlib", "plot").rcParams["text.parse_math"]:
+        text = text.replace("$", r"\$")
+    return _ZERO_WIDTH_SPACE + text if text.startswith("_") else text
+
+
+def spread(count: int, most: int) -> Int[np.ndarray, "N"]:
+    """At most `most` indices below `count`, a constant stride apart."""
+    return np.arange(0, count, -(-count // most))
+
+
+def show_legend(ax: Axes) -> None:
+    """Gathers the entries of earlier calls too, and lists each label once."""
+    handles, labels = ax.get_legend_handles_labels()
+    if entries := dict(zip(labels, handles, strict=True)):
+        ax.legend(entries.values(), entries.keys(), fontsize="small", loc="best")
+
+
+def name_ticks(axis: Any, names: Sequence[Hashable] | None = None) -> None:
+    """Ticks at whole numbers, which show `names` if there are any."""
+    if names is None:
+        locator = matplotlib("ticker").MaxNLocator
+        axis.set_major_locator(locator("auto", steps=[1, 2, 5, 10], integer=True, min_n_ticks=1))
+        return
+    shown = spread(len(names), _MOST_TICKS)
+    texts = [plain(names[index]) for index in shown]
+    is_crowded = axis.axis_name == "x" and len(texts) * max(map(len, texts)) > _TICK_CHARACTERS
+    slant = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"} if is_crowded else {}
+    axis.set_ticks(shown, texts, **slant)

@@ -1,0 +1,206 @@
+"""Heat maps over states, with a policy's arrows."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+
+from jaxmdp.model import Model
+from jaxmdp.model.policy import read_policy
+from jaxmdp.model.process import check_model, in_default_float
+from jaxmdp.plot.canvas import Axes, axes, check_concrete, matplotlib, name_ticks, read_finite
+from jaxmdp.plot.grid import Cells, Moves, Steps, find_cells, find_steps
+from jaxmdp.support.arrays import is_integer
+from jaxmdp.support.checks import check_shape, require
+from jaxmdp.support.types import Input
+
+_WALL_COLOR = "0.7"
+_MOST_NUMBERED = 12
+"""Cells along a side, beyond which their numbers would not fit."""
+_MOST_ARROWS = 32
+"""Cells along a side, beyond which only a lattice of them gets arrows."""
+_ARROW_LENGTH = 0.42
+_LEAST_PROBABILITY = 0.02
+
+
+def values(
+    model: Model,
+    values: Input,
+    policy: Input = None,
+    *,
+    shape: tuple[int, int] | None = None,
+    moves: Moves = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """V(s) on a grid, with an arrow for each action of `policy`, whose area is its probability.
+
+    Args:
+        shape: (rows, columns), which the states fill row by row. By default the state labels
+            are read as (row, column), and the cells that they leave out are walls.
+        moves: where each action points: "up", "right", "down", "left", "stay", or a step in
+            (row, column). By default the action labels must be such names.
+    """
+    model = _read_model(model)
+    numbers = read_finite(values, "values")
+    hint = "With a horizon or a batch, pick one row."
+    check_shape(numbers, "values", (model.num_states,), hint=hint)
+    grid = _Grid.read(model, find_cells(model, shape), policy, moves)
+    return grid.draw(ax, numbers, "value", cmap="viridis")
+
+
+def occupancy(
+    model: Model,
+    occupancy: Input,
+    policy: Input = None,
+    *,
+    shape: tuple[int, int] | None = None,
+    moves: Moves = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """ρ(s) or ρ(s, a) as a heat map. The options are those of `values`.
+
+    On a grid, a cell shows the total of its state. Any other model gets a table of actions by
+    states. The colours follow the square root, so that rare visits can be told from none.
+    """
+    model = _read_model(model)
+    mass = read_finite(occupancy, "occupancy")
+    check_shape(mass, "occupancy", (model.num_states,), model.kernel.shape)
+    require(
+        mass >= -1e-6 * mass.max(),  # Rounding may leave an unvisited state just below zero.
+        lambda *index: f"occupancy{list(index)} is {mass[index]}. It must not be negative.",
+    )
+    table = np.maximum(mass, 0).reshape(model.num_states, -1)
+    cells = find_cells(model, shape)
+    grid = None if cells is None and policy is None else _Grid.read(model, cells, policy, moves)
+    shown = table if grid is None else table.sum(axis=1)
+    norm = matplotlib("colors").PowerNorm(0.5, 0, shown.max() or 1)
+    if grid is not None:
+        return grid.draw(ax, shown, "occupancy", cmap="magma", norm=norm)
+
+    ax = axes(ax, (6.4, min(1.8 + 0.3 * table.shape[1], 4.8)))
+    image = ax.imshow(table.T, aspect="auto", cmap="magma", norm=norm)
+    ax.figure.colorbar(image, ax=ax, label="occupancy")
+    ax.set(xlabel="state", yticks=[])
+    name_ticks(ax.xaxis, model.state_labels)
+    if mass.ndim == 2:
+        ax.set_ylabel("action")
+        name_ticks(ax.yaxis, model.action_labels)
+    return ax
+
+
+def _read_model(model: Model) -> Model:
+    check_model(model)
+    check_concrete(model, "The model")
+    return in_default_float(model)
+
+
+class _Grid(NamedTuple):
+    model: Model
+    cells: Cells
+    arrows: tuple[Float[np.ndarray, "S A"], Steps] | None
+    """The probability of each action, and where it points."""
+
+    @classmethod
+    def read(cls, model: Model, cells: Cells | None, policy: Input, moves: Moves) -> "_Grid":
+        if cells is None:
+            raise ValueError(
+                "The states are not labelled (row, column), so they have no grid. Pass "
+                f"shape=(rows, columns), or shape=(1, {model.num_states}) for a single row."
+            )
+        if policy is None:
+            return cls(model, cells, None)
+        check_concrete(policy, "policy")
+        table, _ = read_policy(model, policy)
+        if is_integer(table):
+            table = table[:, None] == np.arange(model.num_actions)
+        table = np.where(np.asarray(model.terminal)[:, None], 0.0, table)
+        return cls(model, cells, (table, find_steps(model, cells, moves)))
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return tuple(np.ptp(self.cells, axis=0) + 1)
+
+    def draw(
+        self, ax: Axes | None, numbers: Float[np.ndarray, "S"], name: str, **colors: Any
+    ) -> Axes:
+        (rows, columns), (top, left) = self.shape, self.cells.min(axis=0)
+        inches = min(0.8, 6.4 / columns, 5.6 / rows)
+        ax = axes(ax, (columns * inches + 1.6, max(rows * inches, 1.2) + 0.6))
+        # Terminal states are worth 0 by definition. In colour, a goal would look the worst.
+        is_blank = np.asarray(self.model.terminal) & (numbers == 0)
+        extent = left - 0.5, left + columns - 0.5, top + rows - 0.5, top - 0.5
+        paint = partial(ax.imshow, extent=extent, interpolation="nearest")
+        image = paint(self._picture(np.where(is_blank, np.nan, numbers)), **colors)
+        paint(self._picture(np.where(is_blank, 1, np.nan)), cmap="gray", vmin=0, vmax=1)
+        ax.set(facecolor=_WALL_COLOR, xlabel="column", ylabel="row", autoscale_on=False)
+        # An inset follows the height of the grid, which its square cells may have shrunk.
+        ax.figure.colorbar(image, cax=ax.inset_axes((1.03, 0, 0.035, 1)), label=name)
+        name_ticks(ax.xaxis)
+        name_ticks(ax.yaxis)
+
+        brightness = image.to_rgba(numbers)[:, :3] @ [0.3, 0.59, 0.11]
+        inks = np.where(is_blank | (brightness > 0.5), "black", "white")
+        if max(self.shape) <= _MOST_NUMBERED:
+            self._write(ax, numbers, inks)
+        if self.arrows is not None:
+            self._point(ax, *self.arrows, inks)
+        return ax
+
+    def _picture(self, numbers: Float[np.ndarray, "S"]) -> Float[np.ndarray, "rows columns"]:
+        picture = np.full(self.shape, np.nan)
+        picture[tuple((self.cells - self.cells.min(axis=0)).T)] = numbers
+        return picture
+
+    def _write(self, ax: Axes, numbers: Float[np.ndarray, "S"], inks: np.ndarray) -> None:
+        starts, ends = np.asarray(self.model.initial) == 1, np.asarray(self.model.terminal)
+        notes = np.select([ends, starts], ["end", "start"], "")
+        cell_points = 72 / ax.figure.dpi * min(np.divide(ax.bbox.size, self.shape[::-1]))
+        style: dict[str, Any] = {"ha": "center", "va": "center", "size": min(9, cell_points / 4.6)}
+        below = 0 if self.arrows is None else 0.36
+        for (row, column), text, note, ink in zip(
+            self.cells, _as_text(numbers), notes, inks, strict=True
+        ):
+            ax.text(column, row + below, text, color=ink, **style)
+            if note:
+                ax.text(column, row - 0.35, note, color=ink, style="italic", **style)
+
+    def _point(
+        self, ax: Axes, policy: Float[np.ndarray, "S A"], steps: Steps, inks: np.ndarray
+    ) -> None:
+        stride = -(-max(self.shape) // _MOST_ARROWS)
+        offsets = self.cells - self.cells.min(axis=0)
+        on_lattice = (offsets % stride == np.minimum(stride, self.shape) // 2).all(axis=1)
+        is_likely = policy >= np.minimum(_LEAST_PROBABILITY, policy.max(axis=1, keepdims=True))
+        states, actions = np.nonzero(is_likely & (policy > 0) & on_lattice[:, None])
+        if not len(states):
+            return
+        length = stride * _ARROW_LENGTH * (1 if max(self.shape) <= _MOST_NUMBERED else 1.7)
+        units = length * steps / np.maximum(np.linalg.norm(steps, axis=1, keepdims=True), 1)
+        vectors = np.sqrt(policy[states, actions, None]) * units[actions]
+        # The arrows of a cell share a tail, placed so that together they are centred.
+        tails = self.cells[states] - policy[states] @ units / 2
+        ax.quiver(
+            *tails.T[::-1],
+            *vectors.T[::-1],
+            color=inks[states],
+            angles="xy",
+            scale_units="xy",
+            scale=1,
+            units="xy",
+            width=length / 9,
+            headwidth=3.5,
+            headlength=3.5,
+            headaxislength=3.2,
+            minshaft=2.4,
+            minlength=2,
+        )
+
+
+def _as_text(numbers: Float[np.ndarray, "S"]) -> list[str]:
+    """With the same decimals throughout, enough for three digits of the largest."""
+    largest = np.abs(numbers).max() or 1
+    if not 1e-2 <= largest < 1e5:
+        return [f"{number:.1e}" if number else "0" for number in numbers]
+    decimals = int(np.clip(2 - np.floor(np.log10(largest)), 0, 3))
+    return [f"{number:z.{decimals}f}" for number in numbers]
