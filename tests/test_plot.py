@@ -70,7 +70,7 @@ def test_values_lie_in_their_cells(world):
     assert_array_equal(picture(ax), [[1, 2, np.nan], [3, 4, np.nan]])
     written = {(text.get_text(), *np.round(text.get_position())) for text in ax.texts}
     assert {("2.00", 1, 0), ("3.00", 0, 1), ("start", 0, 0), ("end", 2, 1)} <= written
-    assert len(written) == 7
+    assert len(written) == 6
 
 
 def test_a_terminal_state_keeps_a_number_that_is_not_zero(world):

@@ -8,6 +8,7 @@ from jaxmdp.evaluation.evaluate import Evaluation
 from jaxmdp.evaluation.monte_carlo import Estimate
 from jaxmdp.model import read_gamma
 from jaxmdp.plot.canvas import (
+    GUIDE_COLOR,
     Axes,
     Names,
     axes,
@@ -54,12 +55,14 @@ def convergence(
     ax.set_yscale("log", nonpositive="mask")
     if gamma is not None:
         bound = changes[0] * gamma ** (steps - 1.0)
-        ax.plot(steps, bound, "--", color="0.3", linewidth=1, label="bound: shrinks by γ a step")
+        ax.plot(
+            steps, bound, "--", color=GUIDE_COLOR, linewidth=1, label="bound: shrinks by γ a step"
+        )
     if 0 < evaluation.error_bound < np.inf:
         end = int(evaluation.steps), float(evaluation.error_bound)
         ax.plot(*end, "x", color=line.get_color())
         # The marks of several runs differ in colour, so their one entry has none of them.
-        ax.plot([], [], "x", color="0.3", label="error bound at the end")
+        ax.plot([], [], "x", color=GUIDE_COLOR, label="error bound at the end")
     ax.set(xlabel="step", ylabel="largest change in a value")
     name_ticks(ax.xaxis)
     show_legend(ax)

@@ -1,7 +1,6 @@
 """What every picture shares: its axes, concrete numbers, and labels shown as they were written."""
 
 from collections.abc import Hashable, Iterable, Sequence
-from types import ModuleType
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -19,13 +18,16 @@ else:
 
 Names: TypeAlias = Iterable[Hashable] | None
 
+GUIDE_COLOR = "0.3"
+"""For what is not data: bounds, breakpoints and the optimum."""
+
 _MOST_TICKS = 20
 _TICK_CHARACTERS = 60
 """How much text fits side by side under one picture."""
 _ZERO_WIDTH_SPACE = "\u200b"
 
 
-def matplotlib(module: str) -> ModuleType:
+def matplotlib(module: str) -> Any:
     return need(f"matplotlib.{module}", "plot")
 
 
@@ -86,10 +88,14 @@ def spread(count: int, most: int) -> Int[np.ndarray, "N"]:
 
 
 def show_legend(ax: Axes) -> None:
-    """Gathers the entries of earlier calls too, and lists each label once."""
-    handles, labels = ax.get_legend_handles_labels()
-    if entries := dict(zip(labels, handles, strict=True)):
+    """Gathers the entries of earlier calls too, and lists each label once, with the guides last."""
+    pairs = zip(*ax.get_legend_handles_labels(), strict=True)
+    if entries := {label: handle for handle, label in sorted(pairs, key=_is_guide)}:
         ax.legend(entries.values(), entries.keys(), fontsize="small", loc="best")
+
+
+def _is_guide(entry: tuple[Any, str]) -> bool:
+    return hasattr(entry[0], "get_color") and entry[0].get_color() is GUIDE_COLOR
 
 
 def name_ticks(axis: Any, names: Sequence[Hashable] | None = None) -> None:

@@ -6,6 +6,7 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxmdp.plot.canvas import (
+    GUIDE_COLOR,
     Axes,
     Names,
     axes,
@@ -98,7 +99,7 @@ def optimization(
     else:
         _draw_family(ax, np.arange(runs.shape[1]), runs, names)
     if optimum is not None:
-        ax.axhline(float(optimum), color="0.3", linestyle="--", linewidth=1, label="optimum")
+        ax.axhline(float(optimum), color=GUIDE_COLOR, linestyle="--", linewidth=1, label="optimum")
     ax.set(xlabel="step", ylabel="objective")
     name_ticks(ax.xaxis)
     show_legend(ax)
@@ -156,7 +157,7 @@ def _draw_group(
 def _mark_breakpoints(ax: Axes, breakpoints: Float[np.ndarray, "B"]) -> None:
     gap, last_numbered = _BREAKPOINT_GAP * np.ptp(ax.get_xlim()), -np.inf
     for gamma in breakpoints:
-        ax.axvline(gamma, color="0.4", linestyle=":", linewidth=1, label="policy changes")
+        ax.axvline(gamma, color=GUIDE_COLOR, linestyle=":", linewidth=1, label="policy changes")
         if gamma - last_numbered > gap:
             last_numbered = gamma
             ax.annotate(
@@ -169,5 +170,5 @@ def _mark_breakpoints(ax: Axes, breakpoints: Float[np.ndarray, "B"]) -> None:
                 ha="center",
                 va="bottom",
                 size="small",
-                color="0.3",
+                color=GUIDE_COLOR,
             )

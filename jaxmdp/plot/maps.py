@@ -142,7 +142,7 @@ class _Grid(NamedTuple):
         brightness = image.to_rgba(numbers)[:, :3] @ [0.3, 0.59, 0.11]
         inks = np.where(is_blank | (brightness > 0.5), "black", "white")
         if max(self.shape) <= _MOST_NUMBERED:
-            self._write(ax, numbers, inks)
+            self._write(ax, np.where(is_blank, "", _as_text(numbers)), inks)
         if self.arrows is not None:
             self._point(ax, *self.arrows, inks)
         return ax
@@ -152,18 +152,17 @@ class _Grid(NamedTuple):
         picture[tuple((self.cells - self.cells.min(axis=0)).T)] = numbers
         return picture
 
-    def _write(self, ax: Axes, numbers: Float[np.ndarray, "S"], inks: np.ndarray) -> None:
+    def _write(self, ax: Axes, texts: np.ndarray, inks: np.ndarray) -> None:
         starts, ends = np.asarray(self.model.initial) == 1, np.asarray(self.model.terminal)
         notes = np.select([ends, starts], ["end", "start"], "")
         cell_points = 72 / ax.figure.dpi * min(np.divide(ax.bbox.size, self.shape[::-1]))
         style: dict[str, Any] = {"ha": "center", "va": "center", "size": min(9, cell_points / 4.6)}
         below = 0 if self.arrows is None else 0.36
-        for (row, column), text, note, ink in zip(
-            self.cells, _as_text(numbers), notes, inks, strict=True
-        ):
-            ax.text(column, row + below, text, color=ink, **style)
+        for (row, column), text, note, ink in zip(self.cells, texts, notes, inks, strict=True):
+            if text:
+                ax.text(column, row + below, text, color=ink, **style)
             if note:
-                ax.text(column, row - 0.35, note, color=ink, style="italic", **style)
+                ax.text(column, row - 0.35 * bool(text), note, color=ink, style="italic", **style)
 
     def _point(
         self, ax: Axes, policy: Float[np.ndarray, "S A"], steps: Steps, inks: np.ndarray
