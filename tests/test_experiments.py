@@ -1,0 +1,129 @@
+"""Each script runs as a user runs it, and prints the finding that the docs report."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+ROOT = Path(__file__).parents[1]
+EXPERIMENTS = ROOT / "experiments"
+NUMBER = r"-?\d+(?:\.\d+)?(?:e[-+]\d+)?"
+
+
+@pytest.fixture
+def run(tmp_path):
+    """Runs a script in a process of its own, since some turn on float64, and gives its output."""
+    shutil.copytree(EXPERIMENTS / "data", tmp_path / "experiments/data")
+    environment = os.environ | {"PYTHONPATH": str(ROOT), "MPLBACKEND": "Agg", "PYTHONUTF8": "1"}
+    environment.pop("JAX_ENABLE_X64", None)
+
+    def run(name, *, figures=1, folder="."):
+        # As in a notebook, there is no __file__.
+        source = (EXPERIMENTS / f"{name}.py").read_text(encoding="utf-8")
+        result = subprocess.run(
+            [sys.executable, "-W", "error", "-c", source],
+            cwd=tmp_path / folder,
+            env=environment,
+            capture_output=True,
+            encoding="utf-8",
+        )
+        assert result.returncode == 0, result.stderr
+        assert len(list(tmp_path.glob(f"experiments/figures/{name}*.png"))) == figures
+        return result.stdout
+
+    return run
+
+
+def after(output, words):
+    """The numbers that follow `words`, on the first line that has them."""
+    assert words in output, output
+    rest = output.partition(words)[2].partition("\n")[0]
+    return [float(number) for number in re.findall(NUMBER, rest)]
+
+
+def test_tour(run):
+    output = run("tour", figures=3)
+    paths = ["[3, 4, 5, 6]:", "[3, 3, 4, 3]:", "[3, 2, 1, 0]:"]
+    assert [after(output, path) for path in paths] == [[1.25], [0], [0.125]]
+
+    published = [1.53, 0.37, 0.13, 0.22, 0.85, 3.59, 15.31]
+    assert after(output, "linear solve") == after(output, "  backups") == published
+    misses = np.abs(np.subtract(after(output, "Monte Carlo"), published))
+    assert (misses <= 4 * np.array(after(output, "standard error")) + 0.01).all()
+
+    # A relative error of 1e-6 takes about log(1e-6) / log(γ) backups.
+    for gamma in (0.5, 0.9, 0.99):
+        assert_allclose(after(output, f"  γ = {gamma}:")[0], np.log(1e-6) / np.log(gamma), rtol=0.1)
+    last_values = [after(output, f"  γ = {gamma} ")[6] for gamma in (0, 0.5, 0.9, 0.99)]
+    assert last_values == [10, 15.31, 40.97, 197.30]
+    assert after(output, " 5 steps give")[1] > 10 and after(output, "110 steps give")[1] <= 1e-3
+    assert "never ends" in output
+    assert "200 backups give V[3] = 306.43, converged: False" in output
+
+    assert after(output, "(policies, gammas, states) =") == [8, 256, 1000]
+    at_random, greedy = after(output, "a step pays")
+    assert abs(at_random - 0.5) < 0.02 and greedy > 0.78  # The best of four uniforms averages 0.8.
+    first, reached, best = after(output, "the return rises from")
+    assert first < 0.1 < best and abs(reached - best) < 1e-3
+
+
+def test_policy_gradients(run):
+    output = run("policy_gradients")
+    assert max(after(output, "  plain")) < 1e-6
+    steps = {name: after(output, name)[-1] for name in ("natural", "Adam", "entropy-regularised")}
+    assert 1 <= steps["natural"] < min(steps["Adam"], steps["entropy-regularised"])
+    assert all(1 <= count < 100 for count in after(output, "natural"))
+
+
+def test_value_polytope(run):
+    output = run("value_polytope")
+    staying = np.array([[0.95, 0.05], [0.05, 0.95]])
+    best = np.linalg.solve(np.eye(2) - 0.7 * staying, [0.5, 0.3])
+    assert_allclose(after(output, "V* =")[:2], best, atol=1e-3)
+    assert "more than" not in output
+    assert after(output, "natural:") < after(output, "plain:")
+
+
+def test_discount_path(run):
+    # Each breakpoint equates two discounted prizes: γ = 3γ², 1 = 3γ³ and 3 = 5γ².
+    found = re.findall(rf"at γ = ({NUMBER}), cell (.*)", run("discount_path"))
+    gammas, changes = zip(*found, strict=True)
+    assert_allclose(np.array(gammas, float), [1 / 3, 3 ** (-1 / 3), 0.6**0.5], atol=1e-6)
+    assert changes == (
+        "(0, 1) turns from left to right",
+        "(0, 0) turns from down to right",
+        "(0, 3) turns from down to right",
+    )
+
+
+def test_exploration_and_budgets(run):
+    output = run("exploration_and_budgets")
+    (cells,) = after(output, "out of")
+    assert after(output, "random walk:")[0] < 0.7 * cells
+    assert 0.99 * cells < after(output, "maximum entropy:")[0] <= cells
+
+    rows = re.findall(rf"budget ({NUMBER}): return ({NUMBER}), multiplier ({NUMBER})", output)
+    budgets, returns, multipliers = np.array(rows, float).T
+    slopes = np.diff(returns) / np.diff(budgets)
+    # The frontier is concave, and its slope is the multiplier.
+    assert (multipliers[1:] <= 1.02 * slopes).all() and (slopes <= 1.02 * multipliers[:-1]).all()
+    assert multipliers[0] > 0 == multipliers[-1]
+
+
+def test_bus_engine_gives_rusts_estimates(run):
+    output = run("bus_engine", folder="experiments")
+    (cost, cost_error), (theta, theta_error) = after(output, "RC ="), after(output, "θ =")
+    assert [cost, theta, *after(output, "log-likelihood")] == [10.075, 2.293, 163.584]
+    assert_allclose([cost_error, theta_error], [1.351, 0.554], atol=2e-3)
+
+
+def test_the_tutorial_is_stored_without_outputs():
+    cells = json.loads((EXPERIMENTS / "tutorial.ipynb").read_text(encoding="utf-8"))["cells"]
+    assert not any(cell.get("outputs") or cell.get("execution_count") for cell in cells)
