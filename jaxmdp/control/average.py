@@ -1,0 +1,119 @@
+"""The best reward per step, by policy iteration on the first three terms of V near γ = 1.
+
+A policy that no action improves in gain, then in bias, then in the term after, has the best gain
+in every state, and the best bias of all the policies that do. The search runs in float64.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxmdp.control.choice import Chooser
+from jaxmdp.control.ranking import improve
+from jaxmdp.control.search import Control, first_policy, search
+from jaxmdp.evaluation.average import long_run, long_run_failure
+from jaxmdp.evaluation.problem import Problem
+from jaxmdp.evaluation.stopping import Stopping
+from jaxmdp.model import MDP, Model, read_gamma
+from jaxmdp.model.process import check_model, in_default_float
+from jaxmdp.support.checks import ConvergenceError, has_failed, poison
+from jaxmdp.support.summary import summarize
+from jaxmdp.support.types import Actions, Count, Flag, Input, PerAction, PerState, Scalar
+from jaxmdp.support.wide import widely
+
+_WARM_GAMMA = 1 - 2**-13
+"""The search starts from this γ's optimal policy. A poor one can wander too long to evaluate."""
+
+
+class AverageSolution(NamedTuple):
+    """V* = gain / (1 − γ) + bias + O(1 − γ). The first three fields are those of the policy."""
+
+    gain: PerState
+    bias: PerState
+    distribution: PerState
+    policy: PerAction
+    """One-hot."""
+    actions: Actions
+    converged: Flag
+    steps: Count
+    """How many policies were tested for an improvement."""
+
+    __repr__ = summarize
+
+
+def solve_average(mdp: MDP, *, max_steps: Input = None) -> AverageSolution:
+    """A policy with the best gain from every state and, among those, the best bias.
+
+    The model may be periodic and multichain. Derivatives are those of `average_reward` at the
+    policy found. If `max_steps` run out, the last policy comes back with `converged` false.
+
+    Here both actions gain 1 a step, but the first collects 2 on the way:
+
+    >>> import jaxmdp as jm
+    >>> solution = jm.solve_average(jm.MDP([[[0, 1], [1, 0]], [[0, 1], [0, 1]]], [[2, 1], [1, 1]]))
+    >>> solution.gain.tolist(), solution.bias.tolist(), solution.actions.tolist()
+    ([1.0, 1.0], [1.0, 0.0], [0, 0])
+    """
+    check_model(mdp, needs_actions=True)
+    solution, gave_up = _solve_average(in_default_float(mdp), Stopping.read(None, max_steps))
+    if has_failed(solution.gain):
+        if gave_up:
+            raise ConvergenceError(
+                f"Policy iteration was still changing actions after {solution.steps} steps, as "
+                "rounding hides which is best. Pass max_steps to get the last policy."
+            )
+        raise long_run_failure(mdp)
+    return solution
+
+
+@jax.jit
+def _solve_average(model: Model, stopping: Stopping) -> tuple[AverageSolution, Flag]:
+    discount, chooser = read_gamma(_WARM_GAMMA).checked(), Chooser.of(model, None)
+    control = Control(model.kernel, model.parts.rewards, discount, chooser, stopping, "auto")
+    actions, converged, is_sound, steps = widely(_iterate, control, chunk=1)
+    result = long_run(Problem(model, read_gamma(1.0), actions))
+    policy = jax.nn.one_hot(actions, model.num_actions, dtype=float)
+    gave_up = is_sound & ~converged & (stopping.max_steps is None)
+    usable = is_sound & ~gave_up & stopping.is_valid & jnp.isfinite(result.gain).all()
+    solution = AverageSolution(*result, policy, actions, converged, steps)
+    return poison(solution, usable)._replace(steps=steps), gave_up
+
+
+class _State(NamedTuple):
+    actions: Actions
+    checkpoint: Actions
+    """The policy at the last step that was a power of 2. Meeting it again means a cycle."""
+    epsilon: Scalar
+    """The relative error of the inputs, within which actions tie."""
+    is_stable: Flag
+    is_sound: Flag
+    steps: Count
+
+
+def _iterate(control: Control) -> tuple[Actions, Flag, Flag, Count]:
+    def advance(state: _State) -> _State:
+        actions, is_sound = improve(control, state.actions, state.epsilon)
+        steps = state.steps + 1
+        # A small loss that passes for a tie can grow under the next policy, and be undone there.
+        is_cycling = (actions == state.checkpoint).all()
+        return _State(
+            actions,
+            jnp.where(steps & (steps - 1) == 0, actions, state.checkpoint),
+            jnp.where(is_cycling, state.epsilon / 16, state.epsilon),
+            is_sound & (actions == state.actions).all(),
+            is_sound,
+            steps,
+        )
+
+    def unfinished(state: _State) -> Flag:
+        has_steps = state.steps < control.stopping.limit(control.step_limit)
+        return ~state.is_stable & state.is_sound & has_steps
+
+    zeros, no_steps = jnp.zeros(control.kernel.shape[0]), jnp.int32(0)
+    warm = search(control, zeros, first_policy(control), no_steps, jnp.int32(control.step_limit))
+    epsilon, is_sound = jnp.float64(control.stopping.epsilon), jnp.isfinite(control.rewards).all()
+    start = _State(warm.policy, warm.policy, epsilon, jnp.bool_(False), is_sound, no_steps)
+    end = lax.while_loop(unfinished, advance, start)
+    return end.actions, end.is_stable, end.is_sound, end.steps
