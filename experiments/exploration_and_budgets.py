@@ -59,7 +59,7 @@ def cost_of(policy):
 
 least = cost_of(jm.solve(marsh.replace(rewards=-costs[0]), gamma).policy)
 most = cost_of(jm.solve(marsh, gamma).policy)
-budgets = np.geomspace(least + 0.005, 1.1 * most, 25)
+budgets = np.append(np.geomspace(least + 0.005, most, 24), 1.2 * most)
 frontier = [jm.solve_constrained(marsh, gamma, costs, [budget]) for budget in budgets]
 
 print(f"The safest policy costs {least:.3f}, and the best one {most:.3f}")
