@@ -1,4 +1,4 @@
-"""γ = 1: the total reward wherever it is finite, and an error that names a state where it is not."""
+"""γ = 1: the total reward where it is finite, and elsewhere an error that names a state."""
 
 import itertools
 

@@ -18,7 +18,8 @@ def run_row(index: int, options: argparse.Namespace) -> tuple[list[str], bool]:
     row, seconds = ROWS[index], 0.2 if options.quick else 1.5
     contest = row.build(options.seed, 4 if options.quick else 1)
     ours = measure(contest.ours, seconds, cold=contest.cold)
-    start = f"| {row.name} | {duration(ours.warm)} | {duration(ours.first)} | {peak_megabytes():,.0f} MB |"
+    times = f"{duration(ours.warm)} | {duration(ours.first)}"
+    start = f"| {row.name} | {times} | {peak_megabytes():,.0f} MB |"
     lines, agreed = [], True
     for name, prepare in ({} if options.alone else contest.peers).items():
         try:

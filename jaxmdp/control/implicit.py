@@ -33,7 +33,7 @@ def _jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Optimum, 
     leaves, structure = jax.tree.flatten(control)
 
     def lookahead(leaves: list) -> PerAction:
-        moved = structure.unflatten(leaves)
+        moved = jax.tree.unflatten(structure, leaves)
         return moved.rewards + moved.discount.gamma * moved.kernel.expect(values)
 
     direct = sparse_jvp(lookahead, leaves, jax.tree.leaves(tangents[2]))

@@ -27,6 +27,7 @@ _AIM = 1e-9
 """Relative to max|V|, and in float32 too: a coarser search could not tell close actions apart."""
 _FORCING = 0.1
 """While the policy changes, the default cuts the residual of its evaluation by this factor."""
+_TIGHTENING = 0.95
 _MAX_REBASES = 5
 
 
@@ -109,120 +110,97 @@ def search(
     return lax.while_loop(unfinished, rebase, (start, jnp.int32(0)))[0]
 
 
-class _State(NamedTuple):
-    gained: PerState
-    advantages: PerAction
-    policy: Policy
+class _Gauge(NamedTuple):
+    """The largest Bellman residual, and the levels that it is measured against."""
+
     residual: Scalar
     ceiling: Scalar
     """The least residual so far. For backups, what it would be without rounding."""
     goal: Scalar
+    """A residual this small proves the target."""
     floor: Scalar
+    """Under this, rounding hides any gain."""
+
+
+class _State(NamedTuple):
+    progress: Progress
+    """Its values are those gained since the last rebase."""
+    gauge: _Gauge
     forcing: Scalar
     is_stable: Flag
-    steps: Count
-    endless_state: Count
 
 
 def _iterate(control: Control, base: Progress, until: Count) -> Progress:
     """Search the problem whose rewards are `base.advantages`, down to its rounding floor."""
-    chooser, discount, tol = control.chooser, control.discount, control.stopping.tol
-    is_one = discount.is_one
-
-    def levels(gained: PerState) -> tuple[Scalar, Scalar]:
-        """The residual that proves the target, and the one under which rounding hides any gain."""
-        size = max_norm(base.values + gained)
-        floor = 4 * ROUNDING * jnp.where(is_one, 8 * size, max_norm(gained))
-        if chooser.temperature is not None:
-            floor += 4 * ROUNDING * chooser.temperature
-        target = _AIM * size if tol is None else tol
-        return jnp.where(is_one, floor, target * discount.complement / 2), floor
+    chooser, discount, is_one = control.chooser, control.discount, control.discount.is_one
+    pace = discount.gamma if control.method == "value_iteration" else 1
 
     def advance(state: _State) -> _State:
+        before = state.progress
         change, endless_state = _evaluate(control, state)
-        gained = state.gained + change
+        gained = before.values + change
         advantages = control.advantages(base.advantages, gained)
-        residual, (goal, floor) = max_norm(chooser.best(advantages)), levels(gained)
-        margin = floor / 2
+        gauge = _measure(control, base.values, gained, advantages, pace * state.gauge.ceiling)
+        margin = gauge.floor / 2
         if discount.near_one:
-            margin += jnp.where(is_one, 4 * max_norm(chooser.earned(advantages, state.policy)), 0)
-        policy = chooser.improve(advantages, state.policy, margin)
+            margin += jnp.where(is_one, 4 * max_norm(chooser.earned(advantages, before.policy)), 0)
+        policy = chooser.improve(advantages, before.policy, margin)
+        settled = (gauge.residual <= gauge.goal) & (endless_state < 0)
+        progress = Progress(gained, advantages, policy, before.steps + 1, settled, endless_state)
         # Loose evaluations can cycle, so each step without progress makes the next more exact.
-        forcing = jnp.where(residual < state.ceiling, state.forcing, 0.95 * state.forcing)
-        pace = discount.gamma if control.method == "value_iteration" else 1
-        ceiling = jnp.minimum(pace * state.ceiling, residual)
-        is_stable = (policy == state.policy).all()
-        return _State(
-            gained,
-            advantages,
-            policy,
-            residual,
-            ceiling,
-            goal,
-            floor,
-            forcing,
-            is_stable,
-            state.steps + 1,
-            endless_state,
-        )
-
-    def is_close(state: _State) -> Flag:
-        # At γ = 1 a small residual proves nothing until the policy has been evaluated.
-        return (state.residual <= state.goal) & (~is_one | (state.steps > 0))
+        forcing = state.forcing * jnp.where(gauge.residual < state.gauge.ceiling, 1, _TIGHTENING)
+        return _State(progress, gauge, forcing, (policy == before.policy).all())
 
     def unfinished(state: _State) -> Flag:
-        at_floor = (jnp.where(is_one, state.residual, state.ceiling) <= state.floor) & (
-            state.steps > base.steps
-        )
-        is_sound = jnp.isfinite(state.residual) & (state.endless_state < 0)
-        return ~is_close(state) & ~at_floor & is_sound & (state.steps < until)
+        progress, gauge = state.progress, state.gauge
+        at_floor = (gauge.ceiling <= gauge.floor) & (progress.steps > base.steps) & ~is_one
+        is_sound = jnp.isfinite(gauge.residual) & (progress.endless_state < 0)
+        return ~progress.settled & ~at_floor & is_sound & (progress.steps < until)
 
-    zero, residual = jnp.zeros_like(base.values), max_norm(chooser.best(base.advantages))
-    policy = jnp.where(
-        is_one, base.policy, chooser.improve(base.advantages, base.policy, jnp.zeros(()))
+    zero = jnp.zeros_like(base.values)
+    gauge = _measure(control, base.values, zero, base.advantages, jnp.asarray(jnp.inf))
+    # At γ = 1 neither the advantages nor a small residual mean much before an evaluation.
+    policy = jnp.where(is_one, base.policy, chooser.choose(base.advantages))
+    settled = (gauge.residual <= gauge.goal) & (~is_one | (base.steps > 0))
+    start = base._replace(values=zero, policy=policy, settled=settled)
+    end = lax.while_loop(
+        unfinished, advance, _State(start, gauge, jnp.asarray(_FORCING), jnp.bool_(False))
     )
-    start = _State(
-        zero,
-        base.advantages,
-        policy,
-        residual,
-        residual,
-        *levels(zero),
-        jnp.asarray(_FORCING),
-        jnp.bool_(False),
-        base.steps,
-        base.endless_state,
+    return end.progress._replace(
+        values=jnp.where(chooser.terminal, 0, base.values + end.progress.values)
     )
-    end = lax.while_loop(unfinished, advance, start)
-    settled = (
-        is_close(end)
-        | (end.residual <= end.floor) & (end.floor <= 8 * ROUNDING * _temperature(chooser))
-    ) & (end.endless_state < 0)
-    values = jnp.where(chooser.terminal, 0, base.values + end.gained)
-    return Progress(values, end.advantages, end.policy, end.steps, settled, end.endless_state)
 
 
-def _temperature(chooser: Chooser) -> Scalar:
-    return jnp.zeros(()) if chooser.temperature is None else chooser.temperature
+def _measure(
+    control: Control, base: PerState, gained: PerState, advantages: PerAction, ceiling: Scalar
+) -> _Gauge:
+    discount, tol, temperature = control.discount, control.stopping.tol, control.chooser.temperature
+    residual, size = max_norm(control.chooser.best(advantages)), max_norm(base + gained)
+    softness = 0 if temperature is None else 4 * ROUNDING * temperature
+    floor = 4 * ROUNDING * jnp.where(discount.is_one, 8 * size, max_norm(gained)) + softness
+    proof = (_AIM * size if tol is None else tol) * discount.complement / 2
+    goal = jnp.where(discount.is_one, floor, jnp.maximum(proof, 2 * softness))
+    return _Gauge(residual, jnp.minimum(ceiling, residual), goal, floor)
 
 
 def _evaluate(control: Control, state: _State) -> tuple[PerState, Count]:
-    """How the values move toward those of the current policy, and a state where it pays for ever."""
-    chooser, discount = control.chooser, control.discount
-    shortfall = chooser.earned(state.advantages, state.policy)
+    """How the values move toward the current policy's, and a state where it pays for ever."""
+    chooser, discount, gauge = control.chooser, control.discount, state.gauge
+    policy = state.progress.policy
+    shortfall = chooser.earned(state.progress.advantages, policy)
 
     def by_solving() -> tuple[PerState, Count]:
-        slack = jnp.maximum(state.goal, state.floor) / 16
+        slack = jnp.maximum(gauge.goal, gauge.floor) / jnp.where(discount.is_one, 16, 2)
         if control.method == "auto":
             is_exact = state.is_stable | discount.is_one
-            slack = jnp.where(is_exact, slack, jnp.maximum(slack, state.forcing * state.residual))
-        system = control.system(state.policy)
-        endless = system.excluded & (chooser.earned(control.rewards, state.policy) != 0)
+            slack = jnp.where(is_exact, slack, jnp.maximum(slack, state.forcing * gauge.residual))
+        system = control.system(policy)
+        endless = system.excluded & (chooser.earned(control.rewards, policy) != 0)
         endless_state = jnp.where(endless.any(), endless.argmax(), -1).astype(jnp.int32)
         return solve(system, shortfall, slack=slack), endless_state
 
     def by_backup() -> tuple[PerState, Count]:
-        return shortfall, state.endless_state
+        return shortfall, state.progress.endless_state
 
     if control.method != "value_iteration":
         return by_solving()

@@ -28,7 +28,8 @@ class Solution(NamedTuple):
     converged: Flag
     steps: Count
 
-    __repr__ = summarize
+    def __repr__(self) -> str:
+        return summarize(self)
 
 
 def policy_tables(

@@ -100,8 +100,7 @@ def solve(
     )
     if has_failed(solution.error_bound):
         if stage.endless_state >= 0 and mdp.is_valid:
-            consequence = "the best total reward has no finite value"
-            raise never_ends(mdp, int(stage.endless_state), consequence)
+            raise never_ends(mdp, int(stage.endless_state), "the best total reward has")
         raise stopping.failure(
             stage.bound, stage.steps, request.control().step_limit
         ) or numerical_failure(mdp)

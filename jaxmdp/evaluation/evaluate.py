@@ -47,7 +47,8 @@ class Evaluation(NamedTuple):
     history: Float[Array, "history"]
     """The largest change in any value at each of the first steps, and NaN for steps not taken."""
 
-    __repr__ = summarize
+    def __repr__(self) -> str:
+        return summarize(self)
 
 
 def evaluate(

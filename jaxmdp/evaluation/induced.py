@@ -26,7 +26,11 @@ def induced_mrp(mdp: MDP, policy: Input) -> MRP:
 def _induce(problem: Problem) -> Parts:
     evaluator, parts = problem.prepare(), problem.model.parts
     if is_integer(evaluator.policy):
-        kernel = parts.kernel.weighted(evaluator.policy).kernel
+        kernel = (
+            parts.kernel
+            if problem.model.num_actions == 1
+            else parts.kernel.select(evaluator.policy)
+        )
     else:
         kernel = parts.kernel.merge(evaluator.probabilities)
     rewards = evaluator.finish(evaluator.rewards)[:, None]

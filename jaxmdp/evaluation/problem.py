@@ -71,32 +71,29 @@ class Problem:
         return result
 
     def failure(self, visits_from: Input = None) -> ValueError:
-        if self.discount.complement == 0 and self.horizon is None and self.model.is_valid:
-            endless = np.asarray(_endless(self, visits_from))
-            if endless.any():
-                return never_ends(
-                    self.model,
-                    int(endless.argmax()),
-                    "its expected visits are infinite"
-                    if visits_from is not None
-                    else "the total reward has no finite value",
-                )
-        return numerical_failure(self.model)
+        return self.endless_failure(visits_from) or numerical_failure(self.model)
+
+    def endless_failure(self, visits_from: Input = None) -> ConvergenceError | None:
+        if self.discount.complement > 0 or self.horizon is not None or not self.model.is_valid:
+            return None
+        endless = np.asarray(_endless(self, visits_from))
+        total = "the total reward has" if visits_from is None else "its expected visits have"
+        return never_ends(self.model, int(endless.argmax()), total) if endless.any() else None
 
 
-def never_ends(model: Model, state: int, consequence: str) -> ConvergenceError:
+def never_ends(model: Model, state: int, total: str) -> ConvergenceError:
     return ConvergenceError(
-        f"At gamma = 1, {model.labels.state(state)} never ends: once there, the process returns to it "
-        f"for ever, so {consequence}. Use gamma < 1, pass a horizon, mark where episodes end as terminal, "
-        "or use jaxmdp.average_reward for the reward per step."
+        f"At gamma = 1, {model.labels.state(state)} never ends: once there, the process returns "
+        f"to it for ever, so {total} no finite value. Use gamma < 1, pass a horizon, mark where "
+        "episodes end as terminal, or use jaxmdp.average_reward for the reward per step."
     )
 
 
 def numerical_failure(model: Model) -> ValueError:
     if not model.is_valid:
         return ValueError(
-            "The model's rewards are NaN, which marks bad input to a constructor under jit, vmap or "
-            "grad. Build it from concrete arrays to see what is wrong."
+            "The model's rewards are NaN, which marks bad input to a constructor under jit, vmap "
+            "or grad. Build it from concrete arrays to see what is wrong."
         )
     return ConvergenceError(
         f"The result overflows {default_float()}, or the chain mixes too slowly for the solver to "

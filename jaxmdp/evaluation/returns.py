@@ -47,7 +47,8 @@ def returns(
     if next_values is None:
         valid &= require(lam == 1, lambda: "lam below 1 needs next_values to bootstrap from.")
     given = None if valid is True else valid
-    return _verified(*_returns(_Sequence(**steps), read_gamma(gamma), lam, given), steps)
+    first, every = _returns(_Sequence(**steps), read_gamma(gamma), lam, given)
+    return _verified(first, every, steps)
 
 
 def discounted_return(rewards: Input, gamma: Input) -> Float[Array, "..."]:

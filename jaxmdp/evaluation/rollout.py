@@ -24,7 +24,8 @@ class Rollout(NamedTuple):
     actions: Int[Array, "T"]
     rewards: Float[Array, "T"]
 
-    __repr__ = summarize
+    def __repr__(self) -> str:
+        return summarize(self)
 
 
 def rollout(

@@ -1,8 +1,8 @@
 """A grid of policies and gammas, computed in tiles of bounded size."""
 
 import itertools
+import math
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import jax
@@ -18,7 +18,8 @@ from jaxmdp.linalg.discount import DELICATE
 from jaxmdp.model import Model
 from jaxmdp.model.gamma import remembering
 from jaxmdp.model.process import check_model
-from jaxmdp.support.arrays import as_array, as_floats, is_float, is_integer, is_traced
+from jaxmdp.support.arrays import as_array, as_floats, is_integer, is_staged, is_traced
+from jaxmdp.support.batch import even_parts
 from jaxmdp.support.checks import check_fits, require
 from jaxmdp.support.devices import split_rows
 from jaxmdp.support.progress import progress_bar
@@ -90,19 +91,13 @@ class _Grid:
     @property
     def tile_shape(self) -> tuple[int, int]:
         kernel, devices = self.model.kernel, 1 if self.mesh is None else self.mesh.size
-        gammas = _even_share(self.shape[1], _TILE_ENTRIES // kernel.shape[0])
-        members = min(
-            _TILE_ENTRIES // (kernel.shape[0] * kernel.shape[1]), _TILE_WORK // kernel.size
-        )
-        return _even_share(self.shape[0], devices * max(1, members // max(gammas, 1))), gammas
-
-    def call(self, gamma: Any, policy: Any) -> PyTree:
-        return self.of(self.model, gamma) if policy is None else self.of(self.model, gamma, policy)
+        gammas = even_parts(self.shape[1], _TILE_ENTRIES // kernel.shape[0])[1]
+        members = min(_TILE_ENTRIES // math.prod(kernel.shape), _TILE_WORK // kernel.size)
+        return even_parts(self.shape[0], devices * max(1, members // max(gammas, 1)))[1], gammas
 
 
-def _even_share(count: int, most: int) -> int:
-    """The size of the fewest equal parts of `count` that are no larger than `most`."""
-    return count and -(-count // -(-count // max(most, 1)))
+def _call(of: Callable[..., PyTree], model: Model, gamma: Any, policy: Any) -> PyTree:
+    return of(model, gamma) if policy is None else of(model, gamma, policy)
 
 
 def _compute(grid: _Grid) -> tuple[PyTree, Array]:
@@ -122,7 +117,7 @@ def _compute(grid: _Grid) -> tuple[PyTree, Array]:
     )
     corners = np.array(list(itertools.product(*starts)), np.int32)
     filled = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes)
-    if is_traced(grid, filled):
+    if is_traced(grid) or is_staged():
         return lax.scan(
             lambda filled, corner: (_fill(grid, filled, corner), None), filled, corners
         )[0]
@@ -137,28 +132,23 @@ def _compute(grid: _Grid) -> tuple[PyTree, Array]:
 def _tile(grid: _Grid, discounts: Discount, policies: Any) -> tuple[PyTree, Array]:
     def member(model: Model, discount: Discount, policy: Any) -> tuple[PyTree, Array]:
         with remembering(discount):
-            result = _Grid(model, discount, None, grid.of, None, False).call(discount.given, policy)
-        spoiled = [
-            jnp.isnan(leaf).any()
-            for leaf in map(jnp.asarray, jax.tree.leaves(result))
-            if is_float(leaf)
-        ]
-        return result, jnp.array(spoiled).any()
+            result = _call(grid.of, model, discount.given, policy)
+        return result, jnp.array([jnp.isnan(leaf).any() for leaf in jax.tree.leaves(result)]).any()
 
-    def along_gammas(model: Model, discounts: Discount, policy: Any) -> PyTree:
-        return jax.vmap(lambda discount: member(model, discount, policy))(discounts)
+    along_gammas = jax.vmap(member, (None, 0, None))
 
-    if grid.has_policy_axis and (grid.mesh is None or len(policies) >= grid.mesh.size):
-        rows = lambda policies, shared: jax.vmap(partial(along_gammas, *shared))(policies)  # noqa: E731
-        return split_rows(rows, policies, (grid.model, discounts), grid.mesh)
+    def by_policy(policies: Any, shared: tuple[Model, Discount]) -> PyTree:
+        return jax.vmap(along_gammas, (None, None, 0))(*shared, policies)
 
-    def columns(discounts: Discount, shared: tuple[Model, Any]) -> PyTree:
+    def by_gamma(discounts: Discount, shared: tuple[Model, Any]) -> PyTree:
         model, policies = shared
         if grid.has_policy_axis:
-            return jax.vmap(partial(along_gammas, model, discounts), out_axes=1)(policies)
+            return jax.vmap(along_gammas, (None, None, 0), out_axes=1)(model, discounts, policies)
         return along_gammas(model, discounts, None if policies is None else policies[0])
 
-    results = split_rows(columns, discounts, (grid.model, policies), grid.mesh)
+    if grid.has_policy_axis and (grid.mesh is None or len(policies) >= grid.mesh.size):
+        return split_rows(by_policy, policies, (grid.model, discounts), grid.mesh)
+    results = split_rows(by_gamma, discounts, (grid.model, policies), grid.mesh)
     return (
         jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), results) if grid.has_policy_axis else results
     )
@@ -169,7 +159,7 @@ def _whole(grid: _Grid) -> tuple[PyTree, Array]:
     return _tile(grid, grid.discounts, grid.policies)
 
 
-def _fill(grid: _Grid, filled: PyTree, corner: Int[Array, "2"]) -> PyTree:
+def _fill(grid: _Grid, filled: PyTree, corner: Int[Any, "2"]) -> PyTree:
     """Compute one tile. Slices are clamped, so the last one overlaps instead of being short."""
 
     def part(tree: PyTree, axis: int) -> PyTree:
@@ -196,7 +186,7 @@ def _explain(grid: _Grid, *index: int) -> None:
         None if grid.policies is None else grid.policies[index[0] if grid.has_policy_axis else 0]
     )
     try:
-        grid.call(gamma, policy)
+        _call(grid.of, grid.model, gamma, policy)
     except ValueError as error:
         place = (
             f"policies[{index[0]}] and " * grid.has_policy_axis + f"gammas[{index[-1]}] = {gamma}"

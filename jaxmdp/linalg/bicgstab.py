@@ -38,7 +38,7 @@ def correct(
 ) -> tuple[PerState, Scalar]:
     """Alternate BiCGSTAB with backups, which always converge, in rounds that double in length.
 
-    It returns a correction and the norm of its residual. `only_round` runs one round of that length.
+    It returns a correction and the norm of its residual. `only_round` is the length of just one.
     """
     first = jnp.int32(_FIRST_ROUND) if only_round is None else only_round
     longest = max(2**20, min(16 * len(rhs), 2**29)) if only_round is None else only_round

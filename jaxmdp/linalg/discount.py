@@ -37,4 +37,5 @@ class Discount:
     def checked(self) -> "Discount":
         """This discount as arrays of the default float, and NaN if γ is outside [0, 1]."""
         pair = jnp.asarray(self.given, float), jnp.asarray(self.complement, float)
-        return Discount(*poison(pair, self.is_valid), near_one=self.near_one)
+        given, complement = poison(pair, self.is_valid)
+        return Discount(given, complement, self.near_one)

@@ -40,7 +40,7 @@ class System:
     discount: Discount
     recurrent: StateMask | None
     legal: ActionMask | None
-    """Where the policy has a derivative. It stays apart from the policy, which it must not batch."""
+    """Where the policy has a derivative. Applied to the policy itself, it could batch it."""
 
     @classmethod
     def of(

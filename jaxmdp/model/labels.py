@@ -1,10 +1,15 @@
 """What a model knows besides its numbers: names for states and actions, and a time limit."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
+
+from jaxmdp.support.checks import check_count
+
+_NAMES = "state_labels", "action_labels"
 
 
 @dataclass(frozen=True)
@@ -24,6 +29,19 @@ class Labels:
     def __reduce__(self) -> tuple:
         return Labels, (self.states, self.actions, self.time_limit)
 
+    def edited(self, shape: tuple[int, int], changes: Mapping[str, Any]) -> "Labels":
+        """These labels for a model of `shape`, with any that a constructor's `changes` name."""
+        states, actions = (
+            kept
+            if name not in changes and (kept is None or len(kept) == count)
+            else _read(changes.get(name, kept), count, name)
+            for name, kept, count in zip(_NAMES, (self.states, self.actions), shape, strict=True)
+        )
+        limit = changes.get("time_limit", self.time_limit)
+        return Labels(
+            states, actions, None if limit is None else check_count(limit, "time_limit", 1)
+        )
+
     def state(self, state: int) -> str:
         return f"state {state if self.states is None else self.states[state]!r}"
 
@@ -31,7 +49,7 @@ class Labels:
         return f"action {action if self.actions is None else self.actions[action]!r}"
 
 
-def read_labels(labels: Iterable[Hashable] | None, count: int, name: str) -> tuple | None:
+def _read(labels: Iterable[Hashable] | None, count: int, name: str) -> tuple | None:
     if labels is None:
         return None
     plain = tuple(label.item() if isinstance(label, np.generic) else label for label in labels)

@@ -156,8 +156,9 @@ class Reader:
         return legal | stranded[:, None], is_binary & require(
             ~stranded | is_terminal,
             lambda s: (
-                f"There is no legal action in {self.labels.state(s)}: action_mask or rewards of -inf "
-                "rule out every one. Allow an action, or mark the state terminal."
+                f"There is no legal action in {self.labels.state(s)}: action_mask or "
+                "rewards of -inf rule out every one. "
+                "Allow an action, or mark the state terminal."
             ),
         )
 
@@ -185,7 +186,10 @@ class Reader:
             if probability and not 0 <= next_state <= last:
                 return f"lead to state {next_state}, but states run from 0 to {last}"
             if not probability >= 0:
-                return f"give next state {next_state} the probability {probability}. It must not be negative or NaN"
+                return (
+                    f"give next state {next_state} the probability {probability}. "
+                    "It must not be negative or NaN"
+                )
         return None
 
     def _check_rewards(self, rewards: Any, is_terminal: Any) -> Any:
@@ -193,13 +197,15 @@ class Reader:
         return require(
             abs(rewards) <= float(np.finfo(dtype).max),
             lambda s, a: (
-                f"rewards must be finite in {dtype}, but it is {rewards[s, a]} at {self._place(s, a)}."
+                f"rewards must be finite in {dtype}, but it is {rewards[s, a]} "
+                f"at {self._place(s, a)}."
             ),
         ) & require(
             ~is_terminal[:, None] | (rewards == 0),
             lambda s, a: (
-                f"rewards is {rewards[s, a]:g} at {self._place(s, a)}, but that state is terminal, so it "
-                "pays nothing. To pay on arrival, put the reward on the transitions into it and set its own to 0. "
+                f"rewards is {rewards[s, a]:g} at {self._place(s, a)}, but that state is "
+                "terminal, so it pays nothing. To pay on arrival, put the reward on the "
+                "transitions into it and set its own to 0. "
                 "To pay at every step for ever, leave it out of terminal."
             ),
         )
@@ -219,7 +225,8 @@ def read_distribution(data: Input, name: str, num_states: int, labels: Labels) -
     valid = require(
         start >= 0,
         lambda s: (
-            f"{name} gives {labels.state(s)} the probability {start[s]}. It must not be negative or NaN."
+            f"{name} gives {labels.state(s)} the probability {start[s]}. "
+            "It must not be negative or NaN."
         ),
     ) & require(
         abs(total - 1) <= sum_tolerance(num_states),

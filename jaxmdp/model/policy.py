@@ -43,7 +43,8 @@ def _interpret(policy: Any, shape: tuple[int, int], horizon: int | None) -> tupl
         if policy.shape == shape and not is_traced(policy) and (policy.sum(axis=1) == 1).all():
             raise ValueError(
                 f"An integer policy of shape {shape} could be probabilities or an action for each "
-                f"time and state. Give floats: {shape} for the first, {(horizon, *shape)} for the second."
+                f"time and state. Give floats: {shape} for the first, "
+                f"{(horizon, *shape)} for the second."
             )
         return True, True
     if policy.shape == (num_states,):
@@ -54,7 +55,7 @@ def _interpret(policy: Any, shape: tuple[int, int], horizon: int | None) -> tupl
             )
         return True, False
     timed = [] if horizon is None else [(horizon, *shape)]
-    hint = f"Integer actions have shape {(num_states,)}. For many policies use jaxmdp.sweep or jax.vmap."
+    hint = f"Integer actions have shape {(num_states,)}. For many policies, use sweep or vmap."
     check_shape(policy, "policy", shape, *timed, hint=hint)
     return False, policy.ndim == 3
 
@@ -160,7 +161,8 @@ def softmax_policy(mdp: MDP, logits: Input) -> PerAction:
         require(
             np.isfinite(largest),
             lambda s: (
-                f"The largest legal entry of logits in {mdp.labels.state(s)} is {largest[s]}. It must be finite."
+                f"The largest legal entry of logits in {mdp.labels.state(s)} is {largest[s]}. "
+                "It must be finite."
             ),
         )
     return _masked_softmax(logits, mdp.parts.legal)
@@ -188,7 +190,8 @@ def policy_from_occupancy(occupancy: Input, *, action_mask: Input = None) -> Per
     valid &= require(
         (mass >= 0) & (mass < np.inf),
         lambda s, a: (
-            f"occupancy is {mass[s, a]} at state {s}, action {a}. It must be finite and not negative."
+            f"occupancy is {mass[s, a]} at state {s}, action {a}. "
+            "It must be finite and not negative."
         ),
     )
     valid &= require(

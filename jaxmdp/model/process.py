@@ -1,7 +1,7 @@
 """Markov reward and decision processes."""
 
 from collections.abc import Hashable, Iterable
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,14 +10,16 @@ from jax.sharding import Mesh
 from jaxtyping import PyTree
 
 from jaxmdp.model import sources
-from jaxmdp.model.labels import Labels, read_labels
-from jaxmdp.model.parts import Parts, Reader, read_distribution, uniform_start
-from jaxmdp.model.storage import TransitionRewards, export_transitions, read_transitions
-from jaxmdp.support.arrays import cast_floats, default_float, is_traced, namespace
-from jaxmdp.support.checks import check_count, poison, require
+from jaxmdp.model.editing import edit
+from jaxmdp.model.labels import Labels
+from jaxmdp.model.parts import Parts, Reader, read_distribution
+from jaxmdp.model.storage import export_transitions, read_transitions
+from jaxmdp.support.arrays import cast_floats, default_float, is_traced
 from jaxmdp.support.summary import describe
 from jaxmdp.support.types import ActionMask, Flag, Input, PerAction, PerState, StateMask
 from jaxmdp.transitions import Function, Split, Step, Storage
+
+M = TypeVar("M", bound="Model")
 
 
 class Model:
@@ -43,11 +45,11 @@ class Model:
         return model
 
     def _build(
-        self, transitions: Input, action_axis: int | None, labels: tuple, *given: Input
+        self, transitions: Input, action_axis: int | None, names: dict, *given: Input
     ) -> None:
         kernel = read_transitions(transitions, action_axis)
-        names = _read_labels(kernel, *labels)
-        vars(self).update(parts=Reader(kernel, action_axis, names).read(*given), labels=names)
+        labels = Labels().edited(kernel.shape, names)
+        vars(self).update(parts=Reader(kernel, action_axis, labels).read(*given), labels=labels)
 
     def __setattr__(self, name: str, value: Any) -> None:
         raise AttributeError(f"A model cannot change. Use model.replace({name}=...) for a new one.")
@@ -80,11 +82,11 @@ class Model:
 
     @property
     def terminal(self) -> StateMask:
-        return self.parts.terminal > 0
+        return self.parts.terminal.astype(bool)
 
     @property
     def action_mask(self) -> ActionMask:
-        return self.parts.legal > 0
+        return self.parts.legal.astype(bool)
 
     @property
     def state_labels(self) -> tuple[Hashable, ...] | None:
@@ -101,7 +103,7 @@ class Model:
 
     @property
     def is_valid(self) -> Flag:
-        """False if the model was built from bad input under a transform, where nothing can raise."""
+        """False if it was built from bad input under a transform, where nothing can raise."""
         return jnp.isfinite(self.parts.rewards).all()
 
     def read_start(self, start: Input, name: str) -> tuple[PerState, Any]:
@@ -120,73 +122,8 @@ class Model:
         if unknown := sorted(changes.keys() - known):
             raise TypeError(f"replace got {unknown[0]!r}, but it takes only {', '.join(known)}.")
         check_model(self)
-        old = self.parts
-        if "transitions" in changes or "terminal" in changes or "rewards" not in changes:
-            old = jax.tree.map(lambda leaf: leaf if is_traced(leaf) else np.asarray(leaf), old)
-        was_terminal, was_legal = (
-            mask if is_traced(mask) else np.asarray(mask) for mask in (old.terminal, old.legal)
-        )
-        action_axis = _read_action_axis(changes.get("action_axis", 1)) if self.has_actions else None
-        kernel = old.kernel
-        if "transitions" in changes:
-            kernel = read_transitions(changes["transitions"], action_axis)
-        rewards = changes["rewards"] if "rewards" in changes else self._kept_rewards(old, kernel)
-        labels = self.labels
-        names = ("state_labels", "action_labels", "time_limit")
-        if changes.keys() & names or kernel.shape != old.kernel.shape:
-            labels = _read_labels(
-                kernel, *(changes.get(name, getattr(self, name)) for name in names)
-            )
-
-        is_settled = not changes.keys() & {"transitions", "terminal"}
-        parts = Reader(kernel, action_axis, labels, is_settled).read(
-            rewards,
-            changes.get("initial", old.initial),
-            changes.get("terminal", was_terminal > 0),
-            changes.get("action_mask", was_legal > 0),
-        )
-        if "initial" not in changes:
-            parts = parts._replace(initial=_kept_start(old, parts, "terminal" in changes))
-        if (
-            changes.keys() & {"terminal", "action_mask"}
-            and not {"transitions", "rewards"} <= changes.keys()
-        ):
-            parts = parts._replace(rewards=poison(parts.rewards, self._revives_nothing(parts)))
-        if is_traced(old.rewards):
-            parts = parts._replace(rewards=poison(parts.rewards, self.is_valid))
-        return self.of(parts, labels)
-
-    def _kept_rewards(self, old: Parts, kernel: Storage) -> Input:
-        if old.payoffs is None:
-            return old.rewards if self.has_actions else old.rewards[:, 0]
-        if kernel is not old.kernel and not (kernel.is_dense and old.kernel.is_dense):
-            raise ValueError(
-                "This model has a reward for each of its transitions, so new sparse transitions "
-                "need new rewards too. Pass both."
-            )
-        # A terminal state now loops, and a reward for that loop was never meant to be paid.
-        xp = namespace(old)
-        tables = jax.tree.map(
-            lambda table: (
-                xp.where(old.terminal[:, None, None] > 0, 0, table) if table.ndim == 3 else table
-            ),
-            old.payoffs,
-        )
-        return TransitionRewards(tables)
-
-    def _revives_nothing(self, new: Parts) -> Any:
-        xp = namespace(self, new)
-        was_played, is_played = (
-            (xp.asarray(parts.legal) > 0) & (xp.asarray(parts.terminal) == 0)[:, None]
-            for parts in (self.parts, new)
-        )
-        return require(
-            was_played | ~is_played,
-            lambda s, a: (
-                f"The model did not keep the transitions and rewards of {self.labels.state(s)} "
-                "that were terminal or masked. To bring them back, pass transitions and rewards too."
-            ),
-        )
+        axis = _read_action_axis(changes.get("action_axis", 1)) if self.has_actions else None
+        return self.of(*edit(self.parts, self.labels, axis, changes))
 
     def __repr__(self) -> str:
         name, rewards = type(self).__name__, self.parts.rewards
@@ -230,7 +167,9 @@ class MRP(Model):
         terminal: Input = None,
         state_labels: Iterable[Hashable] | None = None,
     ) -> None:
-        self._build(transitions, None, (state_labels, None, None), rewards, initial, terminal, None)
+        self._build(
+            transitions, None, {"state_labels": state_labels}, rewards, initial, terminal, None
+        )
 
 
 class MDP(Model):
@@ -265,7 +204,11 @@ class MDP(Model):
         action_labels: Iterable[Hashable] | None = None,
         time_limit: int | None = None,
     ) -> None:
-        labels = state_labels, action_labels, time_limit
+        labels = {
+            "state_labels": state_labels,
+            "action_labels": action_labels,
+            "time_limit": time_limit,
+        }
         axis = _read_action_axis(action_axis)
         self._build(transitions, axis, labels, rewards, initial, terminal, action_mask)
 
@@ -281,7 +224,7 @@ class MDP(Model):
         tabulate: bool | None = None,
         **options: Input,
     ) -> Self:
-        """A model given by `step(params, state, action, outcome) -> (next_state, probability, reward)`.
+        """A model of `step(params, state, action, outcome) -> next_state, probability, reward`.
 
         `step` maps scalars to scalars in JAX, and the model is differentiable in `params`. It is
         tabulated if it has at most 2²⁵ outcomes in all, and otherwise computed in blocks whenever
@@ -322,7 +265,7 @@ def check_model(model: Model, *, needs_actions: bool = False) -> None:
         raise ValueError("This model is a stack of several. Map over it with jax.vmap.")
 
 
-def in_default_float(model: Model) -> Model:
+def in_default_float(model: M) -> M:
     """A model follows JAX's setting now, whatever that was when it was built."""
     return (
         model
@@ -343,19 +286,3 @@ def _read_action_axis(action_axis: int) -> int:
     if action_axis not in (0, 1):
         raise ValueError(f"action_axis must be 0 or 1, not {action_axis!r}.")
     return action_axis
-
-
-def _read_labels(kernel: Storage, states: Any, actions: Any, time_limit: int | None) -> Labels:
-    return Labels(
-        read_labels(states, kernel.shape[0], "state_labels"),
-        read_labels(actions, kernel.shape[1], "action_labels"),
-        None if time_limit is None else check_count(time_limit, "time_limit", 1),
-    )
-
-
-def _kept_start(old: Parts, new: Parts, terminal_changed: bool) -> PerState:
-    """The old start, except that the default one follows the terminal states."""
-    if not terminal_changed:
-        return new.initial
-    was_default = jnp.allclose(old.initial, uniform_start(old.terminal > 0), rtol=1e-6, atol=0)
-    return jnp.where(was_default, uniform_start(jnp.asarray(new.terminal) > 0), new.initial)

@@ -61,13 +61,9 @@ def read_transitions(transitions: Input, action_axis: int | None) -> Storage:
     given = as_floats(transitions, "transitions")
     array = _states_first(given, "transitions", action_axis, "S")
     if array.shape[0] != array.shape[2]:
-        layout = _layout(action_axis, "S")
-        swapped = action_axis is not None and array.shape[1] == array.shape[2]
-        hint = (
-            f" If actions are on axis {1 - action_axis}, pass action_axis={1 - action_axis}."
-            if swapped
-            else ""
-        )  # type: ignore[operator]
+        layout, hint = _layout(action_axis, "S"), ""
+        if action_axis is not None and array.shape[1] == array.shape[2]:
+            hint = f" If actions are on axis {1 - action_axis}, pass action_axis={1 - action_axis}."
         raise ValueError(f"transitions must have shape {layout}, not {given.shape}.{hint}")
     return Dense(array)
 

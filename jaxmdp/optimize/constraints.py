@@ -8,7 +8,7 @@ optimal. So transitions are never copied, however they are stored.
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -74,7 +74,7 @@ def solve_constrained(mdp: MDP, gamma: Input, costs: Input, budgets: Input) -> C
     is_limited = budgets < np.inf
     multipliers = np.zeros(len(budgets))
     with jax.enable_x64(), progress_bar("solve_constrained", unit="policy") as bar:
-        mdp = cast(MDP, in_default_float(mdp))
+        mdp = in_default_float(mdp)
         tables = np.concatenate([np.asarray(mdp.rewards)[None], costs])
         search = _Search(mdp, gamma, tables[np.append(True, is_limited)], budgets[is_limited], bar)
         search.meet_budgets(4 * rounding, np.flatnonzero(is_limited))

@@ -1,7 +1,7 @@
 """Gradient ascent on a function of a policy's occupancy."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -94,7 +94,7 @@ def optimize_policy(
         )
     _check_method(optimizer, natural, policy)
     objective = _as_pytree(expected_return if objective is None else objective, "objective")
-    mdp = cast(MDP, in_default_float(mdp))
+    mdp = in_default_float(mdp)
     landscape = Landscape(mdp, discount, objective, _as_pytree(policy, "policy"))
     ascent = Ascent(landscape, _as_pytree(record, "record"), optimizer, bool(natural))
     position = _first_position(ascent, params, start)

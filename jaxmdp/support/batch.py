@@ -46,7 +46,9 @@ class Batch:
         axes = [None if leaf.shape[0] == 1 else 0 for leaf in leaves]
         leaves = [leaf[0] if leaf.shape[0] == 1 else leaf for leaf in leaves]
         return jax.vmap(
-            lambda leaves: Batch(structure.unflatten(leaves), self.sizes[1:]).vmap(function),
+            lambda leaves: Batch(jax.tree.unflatten(structure, leaves), self.sizes[1:]).vmap(
+                function
+            ),
             in_axes=(axes,),
             axis_size=self.sizes[0],
         )(leaves)
@@ -69,7 +71,7 @@ class Batch:
 
     def _fix(self, axes: Collection[int], position: Count | int) -> "Batch":
         """The sub-batch at the flat `position` among `axes`."""
-        index = {}
+        index: dict[int, Count | int] = {}
         for axis in sorted(axes, reverse=True):
             position, index[axis] = divmod(position, self.sizes[axis])
 
@@ -84,12 +86,17 @@ class Batch:
         return Batch(jax.tree.map(pick, self.tree) if index else self.tree, sizes)
 
 
+def even_parts(count: int, most: int) -> tuple[int, int]:
+    """The number and the size of the fewest equal parts, none over `most`, that cover `count`."""
+    parts = max(1, -(-count // max(most, 1)))
+    return parts, -(-count // parts)
+
+
 def map_chunks(function: Callable[[Array], PyTree], count: int, chunk: int) -> PyTree:
     """Join `function(indices)` over equal chunks of `range(count)`, none longer than `chunk`."""
-    chunks = -(-count // max(chunk, 1))
+    chunks, size = even_parts(count, chunk)
     if chunks == 1:
         return function(jnp.arange(count, dtype=jnp.int32))
-    size = -(-count // chunks)
     offsets = jnp.arange(size, dtype=jnp.int32)
     # The last chunk repeats a member rather than compile again for a shorter one.
     results = lax.map(

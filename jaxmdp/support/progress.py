@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 _QUIET_SECONDS = 2.0
 

@@ -86,7 +86,7 @@ def bind(primitive: Primitive, routine: Routine, arguments: PyTree, like: T) -> 
         depth=0,
         results=tuple((result.shape, np.dtype(result.dtype)) for result in results),
     )
-    return result_structure.unflatten(outputs)
+    return jax.tree.unflatten(result_structure, outputs)
 
 
 def widely(function: Callable[..., T], *arguments: PyTree, chunk: int | None = None) -> T:

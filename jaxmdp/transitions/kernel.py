@@ -54,7 +54,7 @@ class Kernel(ABC):
         """Add `term(P(s' | s, a), here[s, a])` to `onto[s']`, for every transition."""
 
     @abstractmethod
-    def select(self, actions: Actions) -> "Kernel":
+    def select(self, actions: Actions) -> Self:
         """The one-action kernel that takes `actions[s]` in each state."""
 
     @abstractmethod
@@ -124,7 +124,7 @@ class Storage(Kernel):
         """The expectation of rewards given for each transition, laid out like this kernel."""
 
     @abstractmethod
-    def merge(self, weights: PerAction) -> "Kernel":
+    def merge(self, weights: PerAction) -> Self:
         """The one-action kernel Σ_a weights[s, a] P(s' | s, a), stored as this one is."""
 
     @abstractmethod

@@ -1,0 +1,97 @@
+"""Changing some of a model's arguments and keeping the rest."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxmdp.model.labels import Labels
+from jaxmdp.model.parts import Parts, Reader, uniform_start
+from jaxmdp.model.storage import TransitionRewards, read_transitions
+from jaxmdp.support.arrays import is_traced, namespace
+from jaxmdp.support.checks import poison, require
+from jaxmdp.support.types import Input
+from jaxmdp.transitions import Storage
+
+
+def edit(
+    old: Parts, labels: Labels, action_axis: int | None, changes: Mapping[str, Input]
+) -> tuple[Parts, Labels]:
+    """New parts, checked as a constructor would. New rewards alone cost no pass over P."""
+    is_settled = not changes.keys() & {"transitions", "terminal"}
+    # Concrete parts go back to NumPy, so that their checks can raise even inside `jit`.
+    host: Parts = jax.tree.map(_on_host, old._replace(kernel=None) if is_settled else old)  # type: ignore[arg-type]
+    kernel = old.kernel if is_settled else host.kernel
+    if "transitions" in changes:
+        kernel = read_transitions(changes["transitions"], action_axis)
+    labels = labels.edited(kernel.shape, changes)
+
+    if "rewards" in changes:
+        rewards = changes["rewards"]
+    elif old.payoffs is None:
+        rewards = host.rewards[:, 0] if action_axis is None else host.rewards
+    else:
+        rewards = _kept_payoffs(host, old.kernel, kernel, "transitions" in changes)
+    new = Reader(kernel, action_axis, labels, is_settled).read(
+        rewards,
+        changes.get("initial", host.initial),
+        changes.get("terminal", host.terminal > 0),
+        changes.get("action_mask", host.legal > 0),
+    )
+
+    if "terminal" in changes and "initial" not in changes:
+        # The default start follows the terminal states.
+        was_default = jnp.allclose(old.initial, uniform_start(old.terminal > 0), rtol=1e-6, atol=0)
+        new = new._replace(
+            initial=jnp.where(was_default, uniform_start(new.terminal > 0), new.initial)
+        )
+    valid = jnp.isfinite(old.rewards).all() if is_traced(old.rewards) else _still_valid(host)
+    if changes.keys() & {"terminal", "action_mask"} and not changes.keys() >= {
+        "transitions",
+        "rewards",
+    }:
+        valid &= _revives_nothing(host, new, labels)
+    return new._replace(rewards=poison(new.rewards, valid)), labels
+
+
+def _on_host(leaf: Any) -> Any:
+    return leaf if is_traced(leaf) else np.asarray(leaf)
+
+
+def _still_valid(old: Parts) -> Any:
+    return require(
+        np.isfinite(old.rewards).all(),
+        lambda: (
+            "This model came from bad input to a constructor under jit, so it cannot be edited."
+        ),
+    )
+
+
+def _kept_payoffs(old: Parts, was: Storage, now: Storage, has_moved: bool) -> TransitionRewards:
+    if has_moved and not (was.is_dense and now.is_dense):
+        raise ValueError(
+            "This model has a reward for each of its transitions, so new sparse transitions "
+            "need new rewards too. Pass both."
+        )
+
+    def unpaid_at_ends(table: Any) -> Any:
+        # A terminal state now loops, and a reward for that loop was never meant to be paid.
+        ends = old.terminal[:, None, None] > 0
+        return namespace(old).where(ends, 0, table) if table.ndim == 3 else table
+
+    return TransitionRewards(jax.tree.map(unpaid_at_ends, old.payoffs))
+
+
+def _revives_nothing(old: Parts, new: Parts, labels: Labels) -> Any:
+    def played(parts: Parts) -> Any:
+        return (_on_host(parts.legal) > 0) & (_on_host(parts.terminal) == 0)[:, None]
+
+    return require(
+        played(old) | ~played(new),
+        lambda s, _: (
+            f"The model did not keep the rows of {labels.state(s)} that were terminal or masked. "
+            "To bring them back, pass transitions and rewards too."
+        ),
+    )
