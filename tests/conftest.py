@@ -4,6 +4,8 @@ import pytest
 
 # Several CPU devices, for the tests that split work over a mesh.
 jax.config.update("jax_num_cpu_devices", 3)
+# Nearly all of the suite's time is compilation, and this halves it.
+jax.config.update("jax_disable_most_optimizations", True)
 
 
 @pytest.fixture(autouse=True)

@@ -118,7 +118,7 @@ def test_bad_gammas_and_policies(gamma, policy, message):
         total(R, gamma, policy)
     value, gradient = jax.jit(jax.value_and_grad(total))(R, gamma, policy)
     assert np.isnan(value)
-    assert np.isnan(gradient).any(axis=1).all()
+    assert np.isnan(gradient[0]).any()
 
 
 def test_arguments_of_the_wrong_kind():

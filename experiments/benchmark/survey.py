@@ -32,7 +32,9 @@ def chain_models(size: int, seed: int) -> dict[str, jm.MDP]:
         "slow": jm.MDP(0.8 * eye[steps.clip(0, size - 1)] + 0.2 * eye[:, None], rewards),
         "periodic": jm.MDP(np.repeat(eye[(states + 1) % size, None], 4, axis=1), rewards),
         "multichain": jm.MDP(within_half / within_half.sum(axis=-1, keepdims=True), rewards),
-        "episodic": jm.MDP(np.where(ends[:, None, None], eye[:, None], transitions), rewards * ~ends[:, None]),
+        "episodic": jm.MDP(
+            np.where(ends[:, None, None], eye[:, None], transitions), rewards * ~ends[:, None]
+        ),
     }
 
 
@@ -70,14 +72,21 @@ def survey(size: int, options: argparse.Namespace) -> None:
         if not any(part in name for part in options.only or [""]):
             continue
         gamma = 0.99 if num_gammas is None else models.gamma_grid(num_gammas)
-        policies = jax.device_put(models.random_policies(mdps["mixing"], num_policies or 1, options.seed))
-        rest, prepare = (gamma, policies if num_policies else policies[0]), jitted if is_jitted else partial
+        policies = jax.device_put(
+            models.random_policies(mdps["mixing"], num_policies or 1, options.seed)
+        )
+        rest, prepare = (
+            (gamma, policies if num_policies else policies[0]),
+            jitted if is_jitted else partial,
+        )
         cells, firsts = [], []
         for mdp in mdps.values():
             mine = measure(prepare(ours, mdp, *rest), 0.05)
             other = measure(prepare(theirs, mdp.transitions, mdp.rewards, *rest), 0.05)
             agree = disagreement(mine.answer, other.answer) < (2e-3 if options.float32 else 1e-7)
-            cells.append(f"{duration(mine.warm)}, {other.warm / mine.warm:.2f}×{'' if agree else ' DIFFERS'}")
+            cells.append(
+                f"{duration(mine.warm)}, {other.warm / mine.warm:.2f}×{'' if agree else ' DIFFERS'}"
+            )
             firsts.append(mine.first)
         print(f"| {name} | {duration(firsts[0])} | {' | '.join(cells)} |", flush=True)
 

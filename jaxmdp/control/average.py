@@ -40,7 +40,8 @@ class AverageSolution(NamedTuple):
     steps: Count
     """How many policies were tested for an improvement."""
 
-    __repr__ = summarize
+    def __repr__(self) -> str:
+        return summarize(self)
 
 
 def solve_average(mdp: MDP, *, max_steps: Input = None) -> AverageSolution:
@@ -77,7 +78,9 @@ def _solve_average(model: Model, stopping: Stopping) -> tuple[AverageSolution, F
     policy = jax.nn.one_hot(actions, model.num_actions, dtype=float)
     gave_up = is_sound & ~converged & (stopping.max_steps is None)
     usable = is_sound & ~gave_up & stopping.is_valid & jnp.isfinite(result.gain).all()
-    solution = AverageSolution(*result, policy, actions, converged, steps)
+    solution = AverageSolution(
+        result.gain, result.bias, result.distribution, policy, actions, converged, steps
+    )
     return poison(solution, usable)._replace(steps=steps), gave_up
 
 

@@ -39,7 +39,8 @@ class DiscountPath(NamedTuple):
     """One-hot. The last is Blackwell optimal."""
     actions: Int[Array, "K+1 S"]
 
-    __repr__ = summarize
+    def __repr__(self) -> str:
+        return summarize(self)
 
 
 class _Piece(NamedTuple):

@@ -12,7 +12,7 @@ from jaxmdp.evaluation.problem import average
 from jaxmdp.support.arrays import max_norm, take
 from jaxmdp.support.types import ActionMask, Actions, Flag, PerAction, PerState, Scalar, StateMask
 from jaxmdp.transitions import Kernel
-from jaxmdp.transitions.graph import _best_reachable
+from jaxmdp.transitions.graph import best_reachable
 
 _SOLVE_ROUNDING = 1e-14
 """Of a term of the expansion, relative to its largest entry."""
@@ -98,7 +98,7 @@ def _has_unseen_way_up(
 
     def can_exceed(heights: PerState) -> StateMask:
         heights = jnp.where(recurrent, heights, -jnp.inf)
-        highest = _best_reachable(chain, jnp.argsort(heights).astype(jnp.int32))
+        highest = best_reachable(chain, jnp.argsort(heights).astype(jnp.int32))
         return take(heights, highest) > heights
 
     can_rise, can_fall = lax.map(can_exceed, jnp.stack([levels, -levels]))

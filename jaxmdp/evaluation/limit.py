@@ -15,7 +15,7 @@ from jaxmdp.linalg import Discount, System, solve
 from jaxmdp.support.arrays import take
 from jaxmdp.support.types import PerState, Policy, StateMask, pytree
 from jaxmdp.transitions import Chain, Kernel
-from jaxmdp.transitions.graph import _best_reachable, class_roots, reachable
+from jaxmdp.transitions.graph import best_reachable, class_roots, reachable
 
 _SURVEY_STEPS = 1e7
 """How long the chain runs when looking for the most visited states."""
@@ -37,7 +37,7 @@ class Classes:
         chain, num_states = kernel.under(policy), kernel.shape[0]
         roots = class_roots(chain)
         recurrent = reachable(chain, roots)
-        labels = _best_reachable(chain, jnp.argsort(roots).astype(jnp.int32))
+        labels = best_reachable(chain, jnp.argsort(roots).astype(jnp.int32))
         # A solve loses as many digits as the wait for an anchor has, and against a drift that wait
         # is exponentially long. So each anchor is the most visited state of its class.
         leak = jnp.asarray(1 / _SURVEY_STEPS)

@@ -53,7 +53,7 @@ class Reader:
             kernel, totals, sound = self._rows(is_terminal)
             expected, payoffs = self._rewards(rewards, totals, is_terminal)
         legal, mask_ok = self._legal(action_mask, expected, is_terminal)
-        xp = namespace(expected, legal, sound)
+        xp = namespace(expected, legal, is_terminal)
         expected = xp.where(legal & (expected != -np.inf), expected, 0)
         rows_ok = self._check_rows(totals, sound, is_terminal, legal)
         valid = (

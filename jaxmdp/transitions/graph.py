@@ -46,7 +46,7 @@ def class_roots(chain: Chain) -> StateMask:
     states = jnp.arange(num_states, dtype=jnp.int32)
 
     def search(order: Int[Array, "S"], _: None) -> tuple[Array, Array]:
-        best = _best_reachable(chain, order)
+        best = best_reachable(chain, order)
         return jnp.argsort(-best).astype(jnp.int32), best
 
     # The second search is for the state whose own highest is the lowest.
@@ -60,7 +60,7 @@ def recurrent_states(chain: Chain) -> StateMask:
     return reachable(chain, class_roots(chain))
 
 
-def _best_reachable(chain: Chain, order: Int[Array, "S"]) -> Int[Array, "S"]:
+def best_reachable(chain: Chain, order: Int[Array, "S"]) -> Int[Array, "S"]:
     """For each state, the state it can reach that comes last in `order`."""
 
     def look_further(ranks: Int[Array, "S"]) -> Int[Array, "S"]:
