@@ -40,7 +40,8 @@ class AverageSolution(NamedTuple):
     steps: Count
     """How many policies were tested for an improvement."""
 
-    __repr__ = summarize
+    def __repr__(self) -> str:
+        return summarize(self)
 
 
 def solve_average(mdp: MDP, *, max_steps: Input = None) -> AverageSolution:

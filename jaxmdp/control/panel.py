@@ -62,7 +62,7 @@ class Panel:
         if (chebyshev.chebval(-1, self._series) > self._noise).any():
             x, root = -1.0, -1.0
         else:
-            rises = (self._first_rise(row) for row in np.flatnonzero(ceilings > self._noise))
+            rises = (self._first_rise(int(row)) for row in np.flatnonzero(ceilings > self._noise))
             x, root = min(filter(None, rises), default=(np.inf, np.inf))
         if x > 1:
             return None
@@ -72,7 +72,7 @@ class Panel:
         return Switch(self._logit(x), self._logit(root), advantages)
 
     def ties(self, until: float, tol: float) -> Bool[np.ndarray, "R"]:
-        """The actions that are no worse than the policy's up to `until`, for inputs within `tol`."""
+        """The actions no worse than the policy's up to `until`, for inputs within `tol`."""
         points = (_NODES + 1) * (until - self.start) / self.width - 1
         after = np.searchsorted(_NODES, points).clip(1, _DEGREE)
         share = ((points - _NODES[after - 1]) / np.diff(_NODES)[after - 1]).clip(0, 1)[:, None]

@@ -39,7 +39,8 @@ class DiscountPath(NamedTuple):
     """One-hot. The last is Blackwell optimal."""
     actions: Int[Array, "K+1 S"]
 
-    __repr__ = summarize
+    def __repr__(self) -> str:
+        return summarize(self)
 
 
 class _Piece(NamedTuple):
@@ -78,10 +79,10 @@ def discount_path(mdp: MDP, *, tol: float | None = None) -> DiscountPath:
     with jax.ensure_compile_time_eval():
         if not mdp.is_valid:
             raise numerical_failure(mdp)
-        mdp = in_default_float(mdp)
-        legal, transitions = np.asarray(mdp.action_mask), np.array(_as_dense(mdp.kernel), float)
+        model = in_default_float(mdp)
+        legal, transitions = np.asarray(mdp.action_mask), np.array(_as_dense(model.kernel), float)
     transitions /= transitions.sum(axis=2, keepdims=True)
-    rewards = np.asarray(mdp.rewards, float)
+    rewards = np.asarray(model.rewards, float)
     rewards = np.ldexp(rewards, -np.frexp(np.abs(rewards).max())[1])
 
     with np.errstate(under="ignore"):

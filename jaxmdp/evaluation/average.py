@@ -26,7 +26,8 @@ class AverageReward(NamedTuple):
     distribution: PerState
     """The share of time spent in each state, from the model's `initial`."""
 
-    __repr__ = summarize
+    def __repr__(self) -> str:
+        return summarize(self)
 
 
 def average_reward(model: Model, policy: Input = None) -> AverageReward:
