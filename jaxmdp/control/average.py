@@ -78,7 +78,9 @@ def _solve_average(model: Model, stopping: Stopping) -> tuple[AverageSolution, F
     policy = jax.nn.one_hot(actions, model.num_actions, dtype=float)
     gave_up = is_sound & ~converged & (stopping.max_steps is None)
     usable = is_sound & ~gave_up & stopping.is_valid & jnp.isfinite(result.gain).all()
-    solution = AverageSolution(*result, policy, actions, converged, steps)
+    solution = AverageSolution(
+        result.gain, result.bias, result.distribution, policy, actions, converged, steps
+    )
     return poison(solution, usable)._replace(steps=steps), gave_up
 
 

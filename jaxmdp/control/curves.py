@@ -19,7 +19,7 @@ _VALUE_ROUNDING = 1e-13
 class Samples(NamedTuple):
     advantages: Float[np.ndarray, "N R"]
     scales: Float[np.ndarray, "N R"]
-    """The sum of the sizes of each advantage's terms. It bounds rounding, and is smooth in t."""
+    """The total size of each advantage's terms. It bounds the rounding, and is smooth in t."""
     sensitivities: Float[np.ndarray, "N R"]
     """How far an advantage can move, per relative change in every reward and probability."""
 
@@ -76,7 +76,7 @@ class Curves:
     def _shifts(
         self, stays: Float[np.ndarray, "N S C"], delays: Float[np.ndarray, "N S 1"]
     ) -> tuple[Float[np.ndarray, "N R C"], Float[np.ndarray, "N R C"]]:
-        """The discounted time that an action adds after each anchor, and the size of its terms."""
+        """The discounted time that each action adds after each anchor, and its terms' size."""
         shifts, sizes = self.extra_moves @ stays, self.move_sizes @ stays
         # Near γ = 1 the likeliest class's terms cancel. But no action changes the total time, so
         # that class also gets what the delay and the other classes give up.

@@ -80,7 +80,7 @@ def discount_path(mdp: MDP, *, tol: float | None = None) -> DiscountPath:
         if not mdp.is_valid:
             raise numerical_failure(mdp)
         model = in_default_float(mdp)
-        legal, transitions = np.asarray(mdp.action_mask), np.array(_as_dense(model.kernel), float)
+        legal, transitions = np.asarray(model.action_mask), np.array(_as_dense(model.kernel), float)
     transitions /= transitions.sum(axis=2, keepdims=True)
     rewards = np.asarray(model.rewards, float)
     rewards = np.ldexp(rewards, -np.frexp(np.abs(rewards).max())[1])
