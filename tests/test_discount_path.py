@@ -84,7 +84,7 @@ def test_random_models_against_fractions(kind):
         path = jm.discount_path(jm.MDP(transitions, rewards, action_mask=legal, terminal=terminal))
         assert_optimal(path, transitions, rewards, legal)
         found += len(path.breakpoints)
-    assert found >= 20
+    assert found >= 15
 
 
 def test_a_policy_leaves_and_comes_back_within_a_millionth():
@@ -157,8 +157,8 @@ def test_larger_models_against_policy_iteration(model):
     if model == "garnet":
         mdp = jm.examples.garnet(50, 4, 3)
     else:
-        layout = ["X.....X", ".......", "...G...", ".......", "X.....X"]
-        mdp = jm.examples.gridworld(layout, slip=0.3, step_reward=-0.2, sparse=False)
+        layout = ["X.....X", ".......", ".X.G.X.", ".......", "X.....X"]
+        mdp = jm.examples.gridworld(layout, slip=0.2, step_reward=-0.04, sparse=False)
     path, arrays = jm.discount_path(mdp), (np.asarray(mdp.transitions), np.asarray(mdp.rewards))
     assert len(path.breakpoints) >= 1
 

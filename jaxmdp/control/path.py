@@ -79,10 +79,10 @@ def discount_path(mdp: MDP, *, tol: float | None = None) -> DiscountPath:
     with jax.ensure_compile_time_eval():
         if not mdp.is_valid:
             raise numerical_failure(mdp)
-        mdp = in_default_float(mdp)
-        legal, transitions = np.asarray(mdp.action_mask), np.array(_as_dense(mdp.kernel), float)
+        model = in_default_float(mdp)
+        legal, transitions = np.asarray(model.action_mask), np.array(_as_dense(model.kernel), float)
     transitions /= transitions.sum(axis=2, keepdims=True)
-    rewards = np.asarray(mdp.rewards, float)
+    rewards = np.asarray(model.rewards, float)
     rewards = np.ldexp(rewards, -np.frexp(np.abs(rewards).max())[1])
 
     with np.errstate(under="ignore"):
