@@ -136,3 +136,13 @@ def test_two_batched_solves_in_one_program_do_not_deadlock():
     stack = jax.tree.map(lambda *leaves: jnp.stack(leaves), *models)
     both = jax.jit(jax.vmap(lambda model: jm.values(model, 0.99) + jm.values(model, 0.9)))
     assert_close(both(stack)[:, 0], 110 * np.arange(16))
+
+
+@pytest.mark.parametrize("gamma", [0, 0.3, 1 - 2.0**-30])
+def test_a_long_deterministic_cycle(gamma):
+    size = 50_000
+    successors = jm.Sparse(np.roll(np.arange(size), -1)[:, None], np.ones((size, 1)))
+    model = jm.MRP(successors, np.arange(size) == 0, initial=0)
+    visits = gamma ** np.arange(size) / (-np.expm1(size * np.log(gamma)) if gamma else 1)
+    assert_close(jm.state_occupancy(model, gamma, normalize=False), visits)
+    assert_close(jm.values(model, gamma), np.roll(visits[::-1], 1))

@@ -11,7 +11,7 @@ from jax.scipy.linalg import lu_factor, lu_solve
 from jaxmdp.linalg.discount import DELICATE
 from jaxmdp.linalg.system import Equation, moves_and_leaks
 from jaxmdp.support.batch import any_in_batch
-from jaxmdp.support.types import Count, Flag, PerState, Scalar
+from jaxmdp.support.types import Count, Flag, Matrix, PerState, Scalar
 
 Corrector: TypeAlias = Callable[[PerState, Scalar], tuple[PerState, Scalar]]
 """(residual, the residual wanted) -> a correction, and the norm of the residual that it leaves."""
@@ -31,8 +31,8 @@ class _State(NamedTuple):
     stuck: Flag
 
 
-def refine(equation: Equation, correct: Corrector, *, is_exact: Flag | bool = False) -> PerState:
-    """The solution, or NaN. If `is_exact`, the first correction needs no check.
+def refine(equation: Equation, correct: Corrector) -> PerState:
+    """The solution, or NaN.
 
     Near γ = 1 no float64 vector has a residual small enough to prove it accurate. There the proof
     is a small correction, computed from a residual that is free of cancellation.
@@ -53,7 +53,7 @@ def refine(equation: Equation, correct: Corrector, *, is_exact: Flag | bool = Fa
         stuck = ~(error < state.error / 2) & (state.rounds > 1) | ~jnp.isfinite(size)
         allowed = jnp.where(stuck, _FLOOR, equation.tolerance) * size
         is_enough = (equation.slack > 0) & (leftover <= equation.slack)
-        accepted = ((error <= allowed) | is_enough | is_exact) & jnp.isfinite(size)
+        accepted = ((error <= allowed) | is_enough) & jnp.isfinite(size)
         return _State(solution, error, state.rounds + 1, accepted, stuck)
 
     def unfinished(state: _State) -> Flag:
@@ -67,23 +67,24 @@ def refine(equation: Equation, correct: Corrector, *, is_exact: Flag | bool = Fa
 
 def solve_directly(equation: Equation) -> PerState:
     """By an LU factorisation of the dense matrix."""
-    discount = equation.discount
-    moves, leaks = moves_and_leaks(equation.chain.matrix(), discount, equation.excluded)
-    is_diagonal = jnp.eye(len(leaks), dtype=bool)
-    if discount.near_one:
+    discount, is_diagonal = equation.discount, jnp.eye(len(equation.rhs), dtype=bool)
+
+    def corrector(matrix: Matrix) -> Corrector:
+        # The transpose is already in LAPACK's layout, and its dominant diagonal needs no row swaps.
+        factors, trans = lu_factor(matrix.T), int(not equation.transpose)
+        return lambda residual, wanted: (lu_solve(factors, residual, trans), jnp.zeros_like(wanted))
+
+    def once() -> PerState:
+        """The factorisation is backward stable, which is proof enough until γ is next to 1."""
+        moves = discount.gamma * equation.chain.matrix()
+        return corrector(jnp.where(is_diagonal, 1 - moves, -moves))(equation.rhs, equation.slack)[0]
+
+    def refined() -> PerState:
+        moves, leaks = moves_and_leaks(equation.chain.matrix(), discount, equation.excluded)
         diagonal = leaks + jnp.where(is_diagonal, 0, moves).sum(axis=1)
-        matrix = jnp.where(is_diagonal, diagonal[:, None], -moves)
-    else:
-        matrix = jnp.where(is_diagonal, 1 - moves, -moves)
-    # The transpose is already in LAPACK's layout, and its dominant diagonal needs no row swaps.
-    factors = lu_factor(matrix.T)
+        exact = replace(equation, slack=jnp.zeros_like(equation.slack))
+        return refine(exact, corrector(jnp.where(is_diagonal, diagonal[:, None], -moves)))
 
-    def correct(residual: PerState, wanted: Scalar) -> tuple[PerState, Scalar]:
-        correction = lu_solve(factors, residual, trans=int(not equation.transpose))
-        return correction, jnp.zeros_like(wanted)
-
-    # The factorisation is backward stable, which is proof enough until γ is very close to 1.
     if not discount.near_one:
-        return correct(equation.rhs, equation.slack)[0]
-    exact = replace(equation, slack=jnp.zeros_like(equation.slack))
-    return refine(exact, correct, is_exact=discount.complement >= DELICATE)
+        return once()
+    return lax.cond(any_in_batch(discount.complement < DELICATE), refined, once)

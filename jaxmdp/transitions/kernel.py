@@ -88,6 +88,10 @@ class Kernel(ABC):
         """P(s | s, a), if it is at hand without a pass over the kernel."""
         return None
 
+    def sole_successors(self) -> Int[Array, "S A"] | None:
+        """The next states, if the storage itself shows that there is only one."""
+        return None
+
     def row_sums(self) -> PerAction:
         """1 up to rounding. Dividing by this keeps float32 rows from leaking over many steps."""
         return lax.stop_gradient(self.expect(jnp.ones(self.shape[0], float)))

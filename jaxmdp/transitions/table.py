@@ -44,6 +44,9 @@ class Table(Storage):
     def width(self) -> int:
         return self.probabilities.shape[-1]
 
+    def sole_successors(self) -> Int[Array, "S A"] | None:
+        return self.next_states[..., 0] if self.width == 1 and self.overflow is None else None
+
     def fold(
         self, term: Term, there: Shaped[Array, "S"], here: Shaped[Array, "S #A"], how: Reduction
     ) -> Shaped[Array, "S A"]:
