@@ -16,9 +16,9 @@ before = dict(jax.config.values)
 import jaxmdp as jm
 assert before.items() <= dict(jax.config.values).items()
 grid = jm.examples.gridworld(["SG"])
-for call in (lambda: jm.plot.values(grid, [1, 0]), lambda: jm.from_gymnasium(None), lambda: jm.to_frame(grid, [1, 0])):
+for call in (jm.plot.values, jm.to_frame, lambda *_: jm.from_gymnasium(None)):
     try:
-        call()
+        call(grid, [1, 0])
     except ImportError as error:
         print(error)
 """

@@ -39,7 +39,7 @@ def chain_models(size: int, seed: int) -> dict[str, jm.MDP]:
 
 
 def calls(size: int, batches: list[int]) -> Iterator[tuple]:
-    """(name, ours, theirs, gammas, policies, is jitted). Without a count an input is not batched."""
+    """(name, ours, theirs, gammas, policies, is jitted). None means that one is not batched."""
 
     def control(mdp, gamma, _):
         return jm.solve(mdp, gamma).values

@@ -13,7 +13,7 @@ from jaxmdp.evaluation.problem import Problem, average
 from jaxmdp.evaluation.stopping import MOST_BACKUPS, Stopping
 from jaxmdp.linalg import System, bicgstab, solve
 from jaxmdp.linalg.bounds import SAFETY, accumulate, advantage_noise, advantages_of
-from jaxmdp.linalg.refinement import solve_directly
+from jaxmdp.linalg.direct import solve_directly
 from jaxmdp.linalg.solve import TOLERANCE
 from jaxmdp.linalg.system import ROUNDING, Equation
 from jaxmdp.model import Model

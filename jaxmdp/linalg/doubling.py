@@ -30,6 +30,10 @@ def solve_by_doubling(equation: Equation, successors: Int[Array, "S"]) -> PerSta
         # At γ = 1 every path has left the transient states once it is as long as there are states.
         return jnp.where(discount.is_one, state[3] < len(successors), state[2] > _NEGLIGIBLE)
 
-    log_gamma = jnp.where(discount.gamma > 0.5, jnp.log1p(-discount.complement), jnp.log(discount.gamma))
-    solution = lax.while_loop(unfinished, double, (equation.rhs, successors, log_gamma, jnp.ones(())))[0]
+    log_gamma = jnp.where(
+        discount.gamma > 0.5, jnp.log1p(-discount.complement), jnp.log(discount.gamma)
+    )
+    solution = lax.while_loop(
+        unfinished, double, (equation.rhs, successors, log_gamma, jnp.ones(()))
+    )[0]
     return jnp.where(equation.is_hopeless, jnp.nan, solution)

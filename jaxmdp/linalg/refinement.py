@@ -1,17 +1,14 @@
 """The solver of last resort: correct a solution from its residual until it is certified."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from typing import NamedTuple, TypeAlias
 
 import jax.numpy as jnp
 from jax import lax
-from jax.scipy.linalg import lu_factor, lu_solve
 
-from jaxmdp.linalg.discount import DELICATE
-from jaxmdp.linalg.system import Equation, moves_and_leaks
+from jaxmdp.linalg.system import Equation
 from jaxmdp.support.batch import any_in_batch
-from jaxmdp.support.types import Count, Flag, Matrix, PerState, Scalar
+from jaxmdp.support.types import Count, Flag, PerState, Scalar
 
 Corrector: TypeAlias = Callable[[PerState, Scalar], tuple[PerState, Scalar]]
 """(residual, the residual wanted) -> a correction, and the norm of the residual that it leaves."""
@@ -63,28 +60,3 @@ def refine(equation: Equation, correct: Corrector) -> PerState:
     first = _State(zero, infinite, jnp.int32(0), jnp.bool_(False), equation.is_hopeless)
     last = lax.while_loop(unfinished, advance, first)
     return jnp.where(last.accepted, last.solution, jnp.nan)
-
-
-def solve_directly(equation: Equation) -> PerState:
-    """By an LU factorisation of the dense matrix."""
-    discount, is_diagonal = equation.discount, jnp.eye(len(equation.rhs), dtype=bool)
-
-    def corrector(matrix: Matrix) -> Corrector:
-        # The transpose is already in LAPACK's layout, and its dominant diagonal needs no row swaps.
-        factors, trans = lu_factor(matrix.T), int(not equation.transpose)
-        return lambda residual, wanted: (lu_solve(factors, residual, trans), jnp.zeros_like(wanted))
-
-    def once() -> PerState:
-        """The factorisation is backward stable, which is proof enough until γ is next to 1."""
-        moves = discount.gamma * equation.chain.matrix()
-        return corrector(jnp.where(is_diagonal, 1 - moves, -moves))(equation.rhs, equation.slack)[0]
-
-    def refined() -> PerState:
-        moves, leaks = moves_and_leaks(equation.chain.matrix(), discount, equation.excluded)
-        diagonal = leaks + jnp.where(is_diagonal, 0, moves).sum(axis=1)
-        exact = replace(equation, slack=jnp.zeros_like(equation.slack))
-        return refine(exact, corrector(jnp.where(is_diagonal, diagonal[:, None], -moves)))
-
-    if not discount.near_one:
-        return once()
-    return lax.cond(any_in_batch(discount.complement < DELICATE), refined, once)

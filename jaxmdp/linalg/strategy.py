@@ -16,9 +16,10 @@ from jaxtyping import Array, Bool, Float
 from jaxmdp.linalg import arnoldi
 from jaxmdp.linalg.backups import accelerated_backups
 from jaxmdp.linalg.bicgstab import solve_iteratively
+from jaxmdp.linalg.direct import solve_directly
 from jaxmdp.linalg.discount import DELICATE
+from jaxmdp.linalg.doubling import solve_by_doubling
 from jaxmdp.linalg.elimination import eliminate, tableau
-from jaxmdp.linalg.refinement import solve_directly
 from jaxmdp.linalg.series import sum_series
 from jaxmdp.linalg.system import Equation, System, moves_and_leaks
 from jaxmdp.support.arrays import is_integer, matmul
@@ -28,7 +29,7 @@ from jaxmdp.transitions import Chain, Dense
 from jaxmdp.transitions.kernel import SHORT_AXIS, combine
 
 TINY = 16
-"""Up to this many states, elimination beats a call to LAPACK."""
+"""Up to this many states elimination beats all else, and up to twice as many it beats LU."""
 FACTORABLE = 1024
 """Up to this many states, a sparse chain may be factored in a dense workspace of 8 MB."""
 
@@ -59,10 +60,14 @@ def solve_batch(batch: Batch, transpose: bool, tolerance: float, on_cpu: bool) -
 
     if num_states <= TINY:
         method, axes = _Group.eliminate, every_axis
+    elif is_integer(system.policy) and system.kernel.sole_successors() is not None:
+        method, axes = _Group.follow_paths, every_axis
     elif batch.count(rhs_axes) > max(1, min(batch.count(gamma_axes), 8)):
         method, axes = _Group.solve_many_rhs, rhs_axes
     elif batch.count(gamma_axes) >= _shortest_sweep(num_states):
         method, axes = _Group.sweep, gamma_axes
+    elif num_states <= 2 * TINY:
+        method, axes = _Group.eliminate, every_axis
     else:
         method, axes = _Group.solve_separately, every_axis
     return batch.map_groups(lambda tasks: method(_Group(tasks, transpose, tolerance, on_cpu)), axes)
@@ -126,7 +131,7 @@ class _Group:
             return eliminate(tableaux, self.transpose).T
 
         return map_chunks(
-            solve_chunk, self.count, self._chunk(self.num_states**2, _CACHE_ENTRIES // 4)
+            solve_chunk, self.count, max(128, self._chunk(self.num_states**2, _CACHE_ENTRIES // 4))
         )
 
     def _matrices(self, members: Array) -> Float[Array, "S S B"]:
@@ -148,6 +153,15 @@ class _Group:
             [matrices[a, ..., None] * weights[:, None, a] for a in range(num_actions)], "sum"
         )
 
+    def follow_paths(self) -> Solutions:
+        def solve_one(index: Count) -> PerState:
+            equation = self.member(index)
+            successors = equation.chain.kernel.sole_successors()
+            assert successors is not None
+            return solve_by_doubling(equation, successors[:, 0])
+
+        return map_range(solve_one, self.count, self._chunk(self.num_states, _CACHE_ENTRIES // 8))
+
     def solve_separately(self) -> Solutions:
         """Members whose chains differ, or that are too few to share anything."""
         kernel = self.tasks.tree.system.kernel
@@ -158,11 +172,13 @@ class _Group:
         if not self.on_cpu and self.count > 1:
             return self._finish(self._back_up(self._budget, self._direct_chunk), self._direct_chunk)
 
+        stride = 1 if kernel.is_dense or kernel.width > 5 else 2
+
         def solve_one(index: Count) -> PerState:
             equation = self.member(index)
             if self.num_states < _WORTH_ITERATING:
                 return solve_directly(equation)
-            x, certified = accelerated_backups(equation, self._budget)
+            x, certified = accelerated_backups(equation, self._budget, stride)
             return lax.cond(certified, lambda: x, lambda: self._solve_surely(equation))
 
         return map_range(solve_one, self.count, 1)
@@ -175,7 +191,9 @@ class _Group:
             return group.solve_separately()
         budget = self._budget * 8 // (8 + self.count)
         if budget < _WORTH_ITERATING // 5:
-            return map_range(lambda index: solve_directly(group.member(index)), self.count, chunk)
+            return map_range(
+                lambda index: solve_directly(group.member(index), is_shared=True), self.count, chunk
+            )
         return group._finish(group._back_up(budget, chunk), chunk)
 
     def sweep(self) -> Solutions:
@@ -238,7 +256,7 @@ class _Group:
         is_shared = kernel.is_dense and not self.tasks.axes_of(kernel)
         return (
             is_shared
-            and self.count >= 8
+            and self.count >= max(16, 4096 // self.num_states)
             and kernel.shape[1] <= (6 if self.num_states > 256 else 16)
         )
 
