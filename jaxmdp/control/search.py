@@ -26,7 +26,7 @@ METHODS = ("auto", "value_iteration", "policy_iteration")
 _AIM = 1e-9
 """Relative to max|V|, and in float32 too: a coarser search could not tell close actions apart."""
 _FORCING = 0.1
-"""While the policy changes, the default cuts the residual of its evaluation by this factor."""
+"""The default cuts its evaluation's residual by this times the share of the policy that changed."""
 _TIGHTENING = 0.95
 _MAX_REBASES = 5
 
@@ -127,7 +127,8 @@ class _State(NamedTuple):
     """Its values are those gained since the last rebase."""
     gauge: _Gauge
     forcing: Scalar
-    is_stable: Flag
+    turnover: Scalar
+    """The share of the policy that the last step changed."""
 
 
 def _iterate(control: Control, base: Progress, until: Count) -> Progress:
@@ -149,7 +150,7 @@ def _iterate(control: Control, base: Progress, until: Count) -> Progress:
         progress = Progress(gained, advantages, policy, before.steps + 1, settled, endless_state)
         # Loose evaluations can cycle, so each step without progress makes the next more exact.
         forcing = state.forcing * jnp.where(gauge.residual < state.gauge.ceiling, 1, _TIGHTENING)
-        return _State(progress, gauge, forcing, (policy == before.policy).all())
+        return _State(progress, gauge, forcing, (policy != before.policy).mean(dtype=float))
 
     def unfinished(state: _State) -> Flag:
         progress, gauge = state.progress, state.gauge
@@ -164,7 +165,7 @@ def _iterate(control: Control, base: Progress, until: Count) -> Progress:
     settled = (gauge.residual <= gauge.goal) & (~is_one | (base.steps > 0))
     start = base._replace(values=zero, policy=policy, settled=settled)
     end = lax.while_loop(
-        unfinished, advance, _State(start, gauge, jnp.asarray(_FORCING), jnp.bool_(False))
+        unfinished, advance, _State(start, gauge, jnp.asarray(_FORCING), jnp.ones(()))
     )
     return end.progress._replace(
         values=jnp.where(chooser.terminal, 0, base.values + end.progress.values)
@@ -192,8 +193,10 @@ def _evaluate(control: Control, state: _State) -> tuple[PerState, Count]:
     def by_solving() -> tuple[PerState, Count]:
         slack = jnp.maximum(gauge.goal, gauge.floor) / jnp.where(discount.is_one, 16, 2)
         if control.method == "auto":
-            is_exact = state.is_stable | discount.is_one
-            slack = jnp.where(is_exact, slack, jnp.maximum(slack, state.forcing * gauge.residual))
+            forcing = jnp.where(
+                discount.is_one, 0, jnp.minimum(state.forcing, _FORCING * state.turnover)
+            )
+            slack = jnp.maximum(slack, forcing * gauge.residual)
         system = control.system(policy)
         endless = system.excluded & (chooser.earned(control.rewards, policy) != 0)
         endless_state = jnp.where(endless.any(), endless.argmax(), -1).astype(jnp.int32)

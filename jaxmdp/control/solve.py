@@ -123,10 +123,10 @@ class _Request:
 
     def control(self) -> Control:
         model = self.model
-        rewards = poison(model.parts.rewards, self.is_valid)
-        chooser = Chooser.of(model, self.temperature)
+        temperature = poison(self.temperature, self.is_valid)
+        chooser, discount = Chooser.of(model, temperature), self.discount.checked()
         return Control(
-            model.kernel, rewards, self.discount.checked(), chooser, self.stopping, self.method
+            model.kernel, model.parts.rewards, discount, chooser, self.stopping, self.method
         )
 
 

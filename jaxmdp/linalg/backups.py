@@ -22,28 +22,34 @@ class _State(NamedTuple):
     envelope: Scalar
 
 
-def accelerated_backups(equation: Equation, budget: int, stride: int = 1) -> tuple[PerState, Flag]:
+def accelerated_backups(
+    equation: Equation, budget: int, stride: int, guess: PerState | None = None
+) -> tuple[PerState, Flag]:
     """The last iterate, and whether it is certified.
 
     Each step adds the constant that cancels the mean residual, so the error falls with the chain's
-    second eigenvalue and not with γ. The transpose gets that rate by starting with the right total
-    mass, which backups keep. It gives up once it is not on course to end within `budget` steps,
-    which it checks after every `stride` of them.
+    second eigenvalue and not with γ. The transpose gets that rate by keeping the right total mass.
+    Every `stride` steps, it gives up unless it is on course to end within `budget` of them.
     """
-    discount, chain = equation.discount, equation.chain
+    discount, chain, rhs = equation.discount, equation.chain, equation.rhs
     lifetime = jnp.where(discount.is_one, 1, 1 / discount.complement)
     pace = _TYPICAL_REDUCTION ** (stride / budget)
     # A state that tends to stay put is a slow mode of its own, which Jacobi's scaling removes.
-    staying = None if equation.transpose else chain.kernel.staying()
+    staying = chain.kernel.staying()
     stay = 1 if staying is None else 1 / (1 - discount.gamma * chain.average(staying))
+    # Missing mass goes where the right-hand side is, so that unreachable states stay at 0.
+    sources = jnp.nan_to_num(jnp.abs(rhs) / equation.norm(rhs))
 
     def back_up(_: Count | int, pair: tuple[PerState, PerState]) -> tuple[PerState, PerState]:
         x, change = pair
-        if not equation.transpose:
+        if equation.transpose:
+            scaled = stay * change
+            change = scaled + (lifetime * change.sum() - scaled.sum()) * sources
+        else:
             mean = change.mean()
             change = stay * (change - mean) + lifetime * mean
         x = equation.restrict(x + change)
-        return x, equation.rhs + equation.step(x) - x
+        return x, rhs + equation.step(x) - x
 
     def advance(state: _State) -> _State:
         x, change = lax.fori_loop(0, stride, back_up, (state.solution, state.change))
@@ -56,8 +62,10 @@ def accelerated_backups(equation: Equation, budget: int, stride: int = 1) -> tup
         is_far = state.residual > equation.goal(state.size)
         return any_in_batch(is_far & (state.residual <= state.envelope))
 
-    norm = equation.norm(equation.rhs)
-    first = lifetime * equation.rhs if equation.transpose else equation.rhs
-    start = _State(jnp.zeros_like(first), first, norm, 0 * norm, norm + jnp.inf)
+    x, change = (
+        (jnp.zeros_like(rhs), rhs) if guess is None else (guess, rhs + equation.step(guess) - guess)
+    )
+    norm = equation.norm(change)
+    start = _State(x, change, norm, 0 * norm, norm + jnp.inf)
     end = lax.while_loop(on_course, advance, start)
     return end.solution + end.change, equation.certifies(end.residual, end.size)

@@ -22,14 +22,19 @@ TOLERANCE = {np.dtype(np.float32): 2e-7, np.dtype(np.float64): 1e-9}
 
 
 def solve(
-    system: System, rhs: PerState, *, transpose: bool = False, slack: Scalar | float = 0.0
+    system: System,
+    rhs: PerState,
+    *,
+    transpose: bool = False,
+    slack: Scalar | float = 0.0,
+    guess: PerState | None = None,
 ) -> PerState:
     """x = (I − γP)⁻¹ rhs, or (I − γPᵀ)⁻¹ rhs, and NaN where that could not be certified.
 
-    A positive `slack` also accepts any x whose residual is that small.
+    A positive `slack` also accepts any x whose residual is that small. A `guess` may save time.
     """
-    routine = _Solve(transpose, TOLERANCE[rhs.dtype])
-    return bind(_solve_p, routine, Task(rhs, jnp.asarray(slack, rhs.dtype), system), like=rhs)
+    task = Task(rhs, jnp.asarray(slack, rhs.dtype), system, jax.lax.stop_gradient(guess))
+    return bind(_solve_p, _Solve(transpose, TOLERANCE[rhs.dtype]), task, like=rhs)
 
 
 @dataclass(frozen=True)

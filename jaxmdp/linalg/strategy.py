@@ -47,6 +47,7 @@ class Task(NamedTuple):
     rhs: PerState
     slack: Scalar
     system: System
+    guess: PerState | None
 
 
 def solve_batch(batch: Batch, transpose: bool, tolerance: float, on_cpu: bool) -> Array:
@@ -93,7 +94,7 @@ class _Group:
     """The chain of every member, once it is known that they share one."""
 
     def member(self, index: Count, *, lazy: bool = False) -> Equation:
-        rhs, slack, system = self.tasks[index]
+        rhs, slack, system, _ = self.tasks[index]
         if lazy and self.chain is None:
             chain = system.kernel.weighted(_as_weights(system)).normalized()
         else:
@@ -178,7 +179,9 @@ class _Group:
             equation = self.member(index)
             if self.num_states < _WORTH_ITERATING:
                 return solve_directly(equation)
-            x, certified = accelerated_backups(equation, self._budget, stride)
+            x, certified = accelerated_backups(
+                equation, self._budget, stride, self.tasks[index].guess
+            )
             return lax.cond(certified, lambda: x, lambda: self._solve_surely(equation))
 
         return map_range(solve_one, self.count, 1)

@@ -13,7 +13,7 @@ from jaxmdp.model import sources
 from jaxmdp.model.editing import edit
 from jaxmdp.model.labels import Labels
 from jaxmdp.model.parts import Parts, Reader, read_distribution
-from jaxmdp.model.storage import export_transitions, read_transitions
+from jaxmdp.model.storage import TransitionRewards, export_transitions, read_transitions
 from jaxmdp.support.arrays import cast_floats, default_float, is_traced
 from jaxmdp.support.summary import describe
 from jaxmdp.support.types import ActionMask, Flag, Input, PerAction, PerState, StateMask
@@ -236,8 +236,13 @@ class MDP(Model):
         >>> MDP.from_function(step, 3, 2, 2, params=0.1).num_states
         3
         """
-        sizes = num_states, num_actions, num_outcomes
-        return cls(*sources.read_function(step, sizes, params, tabulate), **options)
+        kernel = sources.read_function(step, (num_states, num_actions, num_outcomes), params)
+        is_tabulated = sources.should_tabulate(kernel, tabulate)
+        model = cls(kernel, TransitionRewards(()), **options)
+        if not is_tabulated:
+            return model
+        table, payoffs = sources.tabulate(model.kernel)
+        return cls.of(model.parts._replace(kernel=table, payoffs=payoffs), model.labels)
 
     @classmethod
     def from_pairs(

@@ -1,6 +1,5 @@
 """Transitions and rewards from a step function, or from a list of state-action pairs."""
 
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -8,35 +7,38 @@ import numpy as np
 import scipy.sparse
 from jaxtyping import PyTree
 
-from jaxmdp.model.storage import Sparse, TransitionRewards, pack_entries
+from jaxmdp.model.storage import pack_entries
 from jaxmdp.support.arrays import as_array, as_floats, default_float, is_integer, namespace
 from jaxmdp.support.checks import check_count, check_fits, check_shape, require
 from jaxmdp.support.types import Input
-from jaxmdp.transitions import Function, Step, Storage
+from jaxmdp.transitions import Function, Step, Storage, Table
+from jaxmdp.transitions.table import Payoffs
 
 _MOST_TO_TABULATE = 2**25
 
 
-def read_function(
-    step: Step, sizes: tuple[int, int, int], params: PyTree, tabulate: bool | None
-) -> tuple[Storage | Sparse, Input]:
+def read_function(step: Step, sizes: tuple[int, int, int], params: PyTree) -> Function:
     names = "num_states", "num_actions", "num_outcomes"
     states, actions, outcomes = (
         check_count(n, name, 1) for n, name in zip(sizes, names, strict=True)
     )
-    sizes = states, actions, outcomes
-    check_fits("The rewards", sizes[:2], 8, "Use fewer states or actions.")
-    kernel = Function(jax.tree.map(jnp.array, params), None, None, step, sizes, default_float())
-    if not (kernel.size <= _MOST_TO_TABULATE if tabulate is None else tabulate):
-        return kernel, TransitionRewards(())
-    check_fits("A table", sizes, 4 + 2 * default_float().itemsize, "Pass tabulate=False.")
-    table, rewards = _tabulate(kernel)
-    return Sparse(table.next_states, table.probabilities), rewards
+    check_fits("The rewards", (states, actions), 8, "Use fewer states or actions.")
+    params = jax.tree.map(jnp.array, params)
+    return Function(params, None, None, step, (states, actions, outcomes), default_float())
+
+
+def should_tabulate(kernel: Function, wish: bool | None) -> bool:
+    if wish:
+        check_fits(
+            "A table", kernel.sizes, 4 + 2 * default_float().itemsize, "Pass tabulate=False."
+        )
+    return kernel.size <= _MOST_TO_TABULATE if wish is None else wish
 
 
 @jax.jit
-def _tabulate(kernel: Function) -> Any:
-    return kernel.tabulate(jnp.arange(kernel.shape[0], dtype=jnp.int32))
+def tabulate(kernel: Function) -> tuple[Table, Payoffs]:
+    table, rewards = kernel.tabulate(jnp.arange(kernel.shape[0], dtype=jnp.int32))
+    return table, (rewards, None)
 
 
 def read_pairs(

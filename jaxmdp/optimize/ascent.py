@@ -10,7 +10,7 @@ from jax import lax
 from jaxtyping import Array, Float, PyTree
 
 from jaxmdp.optimize import resilient
-from jaxmdp.optimize.landscape import Landscape, Point
+from jaxmdp.optimize.landscape import Landscape, Point, Solved
 from jaxmdp.support.checks import poison
 from jaxmdp.support.types import Count, Flag, PerAction, pytree, static
 
@@ -25,6 +25,19 @@ class Trace(NamedTuple):
 
     history: Float[Array, "*T"]
     records: PyTree
+
+
+class _Course(NamedTuple):
+    """The solves of the last two steps, from which the next ones start."""
+
+    last: Solved
+    before: Solved
+
+    def predict(self) -> Solved:
+        return jax.tree.map(lambda last, before: 2 * last - before, *self)
+
+
+_Carry = tuple[Position, _Course]
 
 
 @pytree
@@ -44,19 +57,26 @@ class Ascent:
         self, position: Position, length: int, count: Count | None = None
     ) -> tuple[Position, Trace]:
         """`length` steps, or only the first `count`, so that one program serves any run."""
+        zeros = jnp.zeros(self.landscape.mdp.num_states)
+        start = position, _Course((zeros, zeros), (zeros, zeros))
         if count is None:
-            return lax.scan(lambda position, _: self._step(position), position, length=length)
+            (position, _), trace = lax.scan(
+                lambda carry, _: self._step(carry), start, length=length
+            )
+            return position, trace
         policy = jax.ShapeDtypeStruct(self.landscape.mdp.kernel.shape, jnp.result_type(float))
         blank = Trace(jnp.zeros(()), optax.tree.zeros_like(jax.eval_shape(self._record, policy)))
 
-        def step_or_rest(position: Position, index: Count) -> tuple[Position, Trace]:
-            return lax.cond(index < count, self._step, lambda same: (same, blank), position)
+        def step_or_rest(carry: _Carry, index: Count) -> tuple[_Carry, Trace]:
+            return lax.cond(index < count, self._step, lambda same: (same, blank), carry)
 
-        return lax.scan(step_or_rest, position, jnp.arange(length))
+        (position, _), trace = lax.scan(step_or_rest, start, jnp.arange(length))
+        return position, trace
 
-    def _step(self, position: Position) -> tuple[Position, Trace]:
+    def _step(self, carry: _Carry) -> tuple[_Carry, Trace]:
+        position, course = carry
         params, state = position
-        point = self.landscape.at(params)
+        point = self.landscape.at(params, course.predict())
         # Optax minimises.
         gradient = optax.tree.scale(-1, point.gradient)
         updates, state = self._optimizer().update(
@@ -72,7 +92,8 @@ class Ascent:
         is_spent = ~_is_finite(moved.params) & _is_flat(point)
         params, state = optax.tree.where(is_spent, position, moved)
         params = poison(params, _is_finite((point.value, point.gradient)))
-        return Position(params, state), Trace(point.value, self._record(point.policy))
+        carry = Position(params, state), _Course(point.solved, course.last)
+        return carry, Trace(point.value, self._record(point.policy))
 
     @property
     def _follows_advantages(self) -> bool:

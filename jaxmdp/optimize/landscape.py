@@ -21,10 +21,14 @@ from jaxmdp.model.policy import softmax_policy
 from jaxmdp.optimize.objectives import Objective
 from jaxmdp.support.checks import check_shape, poison
 from jaxmdp.support.derivatives import with_derivative
-from jaxmdp.support.types import PerAction, Scalar, pytree
+from jaxmdp.support.types import PerAction, PerState, Scalar, pytree
 
 _CENTRE_BELOW = 5e-3
 """With 1 − γ under this, values so outgrow advantages that they are worth centring."""
+
+
+Solved = tuple[PerState, PerState]
+"""The visits and the values that a point's two linear solves found."""
 
 
 class Point(NamedTuple):
@@ -35,6 +39,7 @@ class Point(NamedTuple):
     value: Scalar
     gradient: PyTree
     advantages: PerAction
+    solved: Solved
 
 
 @pytree
@@ -45,7 +50,7 @@ class Landscape:
     logits_of: Callable[[PyTree], PerAction] | None
     """None if the parameters are the logits."""
 
-    def at(self, params: PyTree) -> Point:
+    def at(self, params: PyTree, guess: Solved | None = None) -> Point:
         """One pass to mix the policy's chain, two solves, and one pass to look ahead."""
         logits, pull_back = jax.vjp(self._logits, params)
         policy = softmax_policy(self.mdp, logits)
@@ -54,16 +59,17 @@ class Landscape:
         chain = self.mdp.kernel.merge(evaluator.policy)
         system = System.of(chain, jnp.zeros(self.mdp.num_states, jnp.int32), discount)
 
-        visits = solve(system, self.mdp.initial, transpose=True)
+        guesses = guess or (None, None)
+        visits = solve(system, self.mdp.initial, transpose=True, guess=guesses[0])
         visits = with_derivative(jnp.maximum(visits, 0), visits)
         occupancy = discount.complement * visits[:, None] * evaluator.probabilities
         occupancy = evaluator.finish(occupancy, ~discount.is_one)
 
         value, slope = jax.value_and_grad(self._objective)(occupancy)
         value = poison(value, jnp.isfinite(value) & jnp.isfinite(occupancy).all())
-        advantages = _advantages(evaluator, system, occupancy, slope)
+        advantages, values = _advantages(evaluator, system, occupancy, slope, guesses[1])
         [gradient] = pull_back(occupancy * advantages)
-        return Point(policy, occupancy, value, gradient, advantages)
+        return Point(policy, occupancy, value, gradient, advantages, (visits, values))
 
     def loss(self, params: PyTree) -> Scalar:
         """Minus the objective, for a line search to differentiate once."""
@@ -86,9 +92,13 @@ class Landscape:
 
 
 def _advantages(
-    evaluator: Evaluator, system: System, occupancy: PerAction, rewards: PerAction
-) -> PerAction:
-    """The advantages under `rewards`, and 0 wherever the policy has no say."""
+    evaluator: Evaluator,
+    system: System,
+    occupancy: PerAction,
+    rewards: PerAction,
+    guess: PerState | None,
+) -> tuple[PerAction, PerState]:
+    """The advantages under `rewards`, which are 0 wherever the policy has no say, and the values."""
     model, policy = evaluator.model, evaluator.probabilities
     # A slope such as that of ρ log ρ is infinite at 0, where its product with ρ tends to 0.
     is_moot = ~model.action_mask | (occupancy == 0) & ~jnp.isfinite(rewards)
@@ -97,9 +107,9 @@ def _advantages(
     is_far_sighted = evaluator.discount.complement < _CENTRE_BELOW
     rewards -= jnp.where(is_far_sighted, (occupancy * rewards).sum(), 0)
 
-    values = solve(system, average(policy, rewards))
+    values = solve(system, average(policy, rewards), guess=guess)
     table = rewards + evaluator.discount.gamma * model.kernel.expect(values)
     # Measured from the likeliest action, that action's own tiny advantage survives rounding.
     table -= average(policy.argmax(axis=1), table)[:, None]
     table -= average(policy, table)[:, None]
-    return jnp.where(model.action_mask & ~model.terminal[:, None], table, 0)
+    return jnp.where(model.action_mask & ~model.terminal[:, None], table, 0), values

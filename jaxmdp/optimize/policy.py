@@ -29,7 +29,7 @@ from jaxmdp.support.progress import progress_bar
 from jaxmdp.support.summary import summarize
 from jaxmdp.support.types import Input, PerAction, Scalar
 
-_STAGE_WORK = 2**27
+_STAGE_WORK = 2**29
 """An eager run returns to Python after about this many steps times transitions."""
 _LONGEST_STAGE = 256
 

@@ -159,6 +159,8 @@ class Table(Storage):
         # Padding of probability zero may name any successor, such as −1.
         xi = namespace(self.next_states, keep, states)
         known = xi.clip(self.next_states, 0, num_states - 1).astype(np.int32, copy=False)
+        if xp is np and keep.all():
+            return Table(known, scaled)
         return Table(
             xi.where(keep[..., None], known, states[:, None, None]),
             xp.where(keep[..., None], scaled, stay),
