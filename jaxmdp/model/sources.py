@@ -1,6 +1,5 @@
 """Transitions and rewards from a step function, or from a list of state-action pairs."""
 
-
 import jax
 import jax.numpy as jnp
 import numpy as np

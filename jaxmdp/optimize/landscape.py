@@ -98,7 +98,7 @@ def _advantages(
     rewards: PerAction,
     guess: PerState | None,
 ) -> tuple[PerAction, PerState]:
-    """The advantages under `rewards`, which are 0 wherever the policy has no say, and the values."""
+    """The advantages under `rewards`, 0 wherever the policy has no say, and the values."""
     model, policy = evaluator.model, evaluator.probabilities
     # A slope such as that of ρ log ρ is infinite at 0, where its product with ρ tends to 0.
     is_moot = ~model.action_mask | (occupancy == 0) & ~jnp.isfinite(rewards)
