@@ -1,6 +1,6 @@
 """Time and peak memory on large models, each in a process of its own.
 
-Run `python -m experiments.benchmark.scale`. The largest take minutes; name a few to run just those.
+Run `python -m experiments.benchmark.scale`. The largest take minutes, so you may name a few.
 """
 
 import argparse
@@ -45,9 +45,7 @@ def run(name: str) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help=f"any of {', '.join(MODELS)}")
-    print(
-        "| States | Build | `solve` | `values` | Gradient | Peak memory |\n|---|---|---|---|---|---|"
-    )
+    print("| States | Build | `solve` | `values` | Gradient | Peak memory |\n" + "|---" * 6 + "|")
     for name in parser.parse_args().names or MODELS:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
             print(pool.submit(run, name).result(), flush=True)

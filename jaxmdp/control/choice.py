@@ -46,7 +46,13 @@ class Chooser:
 
     def choose(self, table: PerAction) -> Policy:
         if self.temperature is None:
-            return self.masked(table).argmax(axis=1).astype(jnp.int32)
+            # An argmax, in a form that fuses with the search for the largest entry.
+            largest, last = self.largest(table), table.shape[1] - 1
+            ranks = jnp.broadcast_to(jnp.arange(last, -1, -1, dtype=jnp.int32), table.shape)
+            is_best = self.legal & (table >= largest[:, None])
+            return last - over_actions(
+                "max", lambda best, rank: jnp.where(best, rank, 0), is_best, ranks
+            )
         return jnp.where(self.legal, jax.nn.softmax(self._logits(table), axis=1), 0)
 
     def log_policy(self, table: PerAction) -> PerAction:

@@ -26,7 +26,7 @@ METHODS = ("auto", "value_iteration", "policy_iteration")
 _AIM = 1e-9
 """Relative to max|V|, and in float32 too: a coarser search could not tell close actions apart."""
 _FORCING = 0.1
-"""The default cuts its evaluation's residual by this times the share of the policy that changed."""
+"""While much of the policy changes, the default cuts its evaluation's residual by this factor."""
 _TIGHTENING = 0.95
 _MAX_REBASES = 5
 
@@ -193,9 +193,9 @@ def _evaluate(control: Control, state: _State) -> tuple[PerState, Count]:
     def by_solving() -> tuple[PerState, Count]:
         slack = jnp.maximum(gauge.goal, gauge.floor) / jnp.where(discount.is_one, 16, 2)
         if control.method == "auto":
-            forcing = jnp.where(
-                discount.is_one, 0, jnp.minimum(state.forcing, _FORCING * state.turnover)
-            )
+            # The more actions there are, the more a step costs, and the sooner it pays to be exact.
+            settling = state.turnover * min(30.0, (5.6 / control.kernel.shape[1]) ** 4)
+            forcing = jnp.where(discount.is_one, 0, jnp.minimum(state.forcing, settling))
             slack = jnp.maximum(slack, forcing * gauge.residual)
         system = control.system(policy)
         endless = system.excluded & (chooser.earned(control.rewards, policy) != 0)

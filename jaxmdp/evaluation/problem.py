@@ -19,7 +19,7 @@ from jaxmdp.support.batch import any_in_batch
 from jaxmdp.support.checks import ConvergenceError, check_count, has_failed, poison
 from jaxmdp.support.types import Flag, Input, PerAction, PerState, Policy, StateMask, pytree, static
 from jaxmdp.transitions.graph import reachable
-from jaxmdp.transitions.kernel import over_actions
+from jaxmdp.transitions.kernel import SHORT_AXIS, combine, over_actions
 
 T = TypeVar("T")
 
@@ -168,4 +168,6 @@ def average(policy: Policy, table: PerAction) -> PerState:
         return over_actions("sum", jnp.multiply, policy, table)
     if table.shape[1] == 1:
         return table[:, 0]
-    return jnp.take_along_axis(table, policy[:, None], axis=1, mode="clip")[:, 0]
+    if table.shape[1] > SHORT_AXIS:
+        return jnp.take_along_axis(table, policy[:, None], axis=1, mode="clip")[:, 0]
+    return combine([jnp.where(policy == a, table[:, a], 0) for a in range(table.shape[1])], "sum")

@@ -37,6 +37,8 @@ def accelerated_backups(
     # A state that tends to stay put is a slow mode of its own, which Jacobi's scaling removes.
     staying = chain.kernel.staying()
     stay = 1 if staying is None else 1 / (1 - discount.gamma * chain.average(staying))
+    # Without that scaling, one shift in each stride does as well, in fewer passes.
+    plain_steps = stride - 1 if staying is None else 0
     # Missing mass goes where the right-hand side is, so that unreachable states stay at 0.
     sources = jnp.nan_to_num(jnp.abs(rhs) / equation.norm(rhs))
 
@@ -49,10 +51,12 @@ def accelerated_backups(
             mean = change.mean()
             change = stay * (change - mean) + lifetime * mean
         x = equation.restrict(x + change)
-        return x, rhs + equation.step(x) - x
+        for _ in range(plain_steps):
+            x = lax.optimization_barrier(rhs + equation.step(x))
+        return x, lax.optimization_barrier(rhs + equation.step(x) - x)
 
     def advance(state: _State) -> _State:
-        x, change = lax.fori_loop(0, stride, back_up, (state.solution, state.change))
+        x, change = lax.fori_loop(0, stride - plain_steps, back_up, (state.solution, state.change))
         residual = equation.norm(change)
         envelope = jnp.where(jnp.isinf(state.envelope), _PATIENCE * residual, pace * state.envelope)
         return _State(x, change, residual, equation.norm(x), envelope)

@@ -11,14 +11,14 @@ from jaxmdp.linalg.system import ROUNDING, Equation
 from jaxmdp.support.arrays import dot
 from jaxmdp.support.types import Count, Flag, PerState, Scalar
 
-_POWER = 4
+_POWER = 8
 """BiCGSTAB runs on I − (γP)^_POWER, which damps the oscillating modes that make it break down."""
 _FIRST_ROUND = 64
 _DIVERGED = 1e8
 
 
-def solve_iteratively(equation: Equation) -> PerState:
-    return refine(equation, partial(correct, equation))
+def solve_iteratively(equation: Equation, start: PerState | None) -> PerState:
+    return refine(equation, partial(correct, equation), start)
 
 
 def _leap(equation: Equation, x: PerState) -> PerState:

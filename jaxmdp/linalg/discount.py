@@ -28,7 +28,7 @@ class Discount:
 
     @property
     def is_one(self) -> Flag:
-        return jnp.asarray(self.complement == 0)
+        return jnp.asarray(self.near_one and self.complement == 0)
 
     @property
     def is_valid(self) -> Flag:

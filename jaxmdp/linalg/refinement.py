@@ -7,7 +7,6 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxmdp.linalg.system import Equation
-from jaxmdp.support.batch import any_in_batch
 from jaxmdp.support.types import Count, Flag, PerState, Scalar
 
 Corrector: TypeAlias = Callable[[PerState, Scalar], tuple[PerState, Scalar]]
@@ -28,7 +27,7 @@ class _State(NamedTuple):
     stuck: Flag
 
 
-def refine(equation: Equation, correct: Corrector) -> PerState:
+def refine(equation: Equation, correct: Corrector, start: PerState | None = None) -> PerState:
     """The solution, or NaN.
 
     Near γ = 1 no float64 vector has a residual small enough to prove it accurate. There the proof
@@ -38,10 +37,7 @@ def refine(equation: Equation, correct: Corrector) -> PerState:
     least_size = equation.norm(equation.rhs) / 2
 
     def advance(state: _State) -> _State:
-        is_first = ~any_in_batch(state.rounds > 0)
-        residual = lax.cond(
-            is_first, lambda: equation.rhs, lambda: equation.residual(state.solution)
-        )
+        residual = equation.residual(state.solution)
         size = jnp.maximum(equation.norm(state.solution), least_size)
         wanted = jnp.maximum(equation.tolerance * size / (4 * lifetime), equation.slack)
         correction, leftover = correct(residual, wanted)
@@ -57,6 +53,12 @@ def refine(equation: Equation, correct: Corrector) -> PerState:
         return ~state.accepted & ~state.stuck & (state.rounds < _MAX_ROUNDS)
 
     zero, infinite = jnp.zeros_like(equation.rhs), jnp.full_like(lifetime, jnp.inf)
-    first = _State(zero, infinite, jnp.int32(0), jnp.bool_(False), equation.is_hopeless)
+    first = _State(
+        zero if start is None else start,
+        infinite,
+        jnp.int32(0),
+        jnp.bool_(False),
+        equation.is_hopeless,
+    )
     last = lax.while_loop(unfinished, advance, first)
     return jnp.where(last.accepted, last.solution, jnp.nan)

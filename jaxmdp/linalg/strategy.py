@@ -173,7 +173,7 @@ class _Group:
         if not self.on_cpu and self.count > 1:
             return self._finish(self._back_up(self._budget, self._direct_chunk), self._direct_chunk)
 
-        stride = 1 if kernel.is_dense or kernel.width > 5 else 2
+        stride = 1 if kernel.is_dense else 2 if kernel.width > 5 else 4
 
         def solve_one(index: Count) -> PerState:
             equation = self.member(index)
@@ -182,7 +182,7 @@ class _Group:
             x, certified = accelerated_backups(
                 equation, self._budget, stride, self.tasks[index].guess
             )
-            return lax.cond(certified, lambda: x, lambda: self._solve_surely(equation))
+            return lax.cond(certified, lambda: x, lambda: self._solve_surely(equation, x))
 
         return map_range(solve_one, self.count, 1)
 
@@ -289,8 +289,14 @@ class _Group:
             jnp.int32(0), (num_pending + chunk - 1) // chunk, solve_chunk, solutions
         )
 
-    def _solve_surely(self, equation: Equation) -> PerState:
-        return solve_directly(equation) if self.is_factorable else solve_iteratively(equation)
+    def _solve_surely(self, equation: Equation, start: PerState | None = None) -> PerState:
+        if self.is_factorable:
+            return solve_directly(equation)
+        if start is not None:
+            # Next to γ = 1, backups may have shifted it by far more than the solution's size.
+            is_usable = (equation.discount.complement >= DELICATE) & jnp.isfinite(start).all()
+            start = jnp.where(is_usable, start, 0)
+        return solve_iteratively(equation, start)
 
     @property
     def _budget(self) -> int:

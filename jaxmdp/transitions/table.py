@@ -66,7 +66,9 @@ class Table(Storage):
         if leading < self.width:
             firsts = jnp.arange(leading, self.width, SHORT_AXIS, dtype=jnp.int32)
             result = lax.scan(add_columns, result, firsts)[0]
-        result = lax.optimization_barrier(result)  # Or XLA repeats the sum in each of its uses.
+        if self.shape[1] > 1:
+            # Or XLA repeats the gathers in each reduction over actions that follows.
+            result = lax.optimization_barrier(result)
         if (extra := self.overflow) is None:
             return result
         terms = term(extra.probabilities, take(there, extra.next_states), self._at_overflow(here))
