@@ -13,6 +13,9 @@ from jaxmdp.support.checks import check_shape, poison, require, sum_tolerance
 from jaxmdp.support.types import ActionMask, Flag, Input, PerAction, Policy
 from jaxmdp.transitions.kernel import over_actions
 
+_WORTH_A_SECOND_PROGRAM = 2**23
+"""From this many transitions, a concrete one-hot policy is run as actions, which skips the rest."""
+
 
 def read_policy(model: Model, policy: Input, horizon: int | None = None) -> tuple[Any, bool]:
     """The policy as floats (S, A) or integers (S,), and whether it has a time axis before those.
@@ -33,7 +36,13 @@ def read_policy(model: Model, policy: Input, horizon: int | None = None) -> tupl
         _check_rows(model, array, is_timed)
         if not is_traced(model.parts.legal):
             _check_mask(model, array, is_timed)
+        if model.kernel.size >= _WORTH_A_SECOND_PROGRAM and not are_actions and _is_one_hot(array):
+            array = array.argmax(axis=-1)
     return array, is_timed
+
+
+def _is_one_hot(policy: Any) -> bool:
+    return bool((np.count_nonzero(policy, axis=-1) == 1).all())
 
 
 def _interpret(policy: Any, shape: tuple[int, int], horizon: int | None) -> tuple[bool, bool]:
