@@ -146,3 +146,19 @@ def test_a_long_deterministic_cycle(gamma):
     visits = gamma ** np.arange(size) / (-np.expm1(size * np.log(gamma)) if gamma else 1)
     assert_close(jm.state_occupancy(model, gamma, normalize=False), visits)
     assert_close(jm.values(model, gamma), np.roll(visits[::-1], 1))
+
+
+def test_the_long_run_of_a_deterministic_cycle():
+    successors = jm.Sparse(np.roll(np.arange(50), -1)[:, None], np.ones((50, 1)))
+    gain, bias, distribution = jm.average_reward(jm.MRP(successors, 50.0 * (np.arange(50) == 49)))
+    assert_close(gain, np.ones(50))
+    assert_close(bias, np.arange(50) - 24.5)
+    assert_close(distribution, np.full(50, 0.02))
+
+
+@pytest.mark.parametrize("gamma", [0.9999, 0.99999])
+def test_a_large_dense_chain_is_corrected_from_float32_factors(gamma):
+    for model, matrix, rewards in chains(400):
+        visits = inverse(matrix, gamma)
+        assert_close(jm.values(model, gamma), visits @ rewards)
+        assert_close(jm.state_occupancy(model, gamma), (1 - gamma) * visits[0], 1e-8)

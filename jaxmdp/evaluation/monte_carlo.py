@@ -156,6 +156,7 @@ def _truncation_bound(problem: Problem, evaluator: Evaluator, steps: Count) -> S
     if problem.is_timed:
         return jnp.zeros(())  # The policy itself ends at the horizon.
     largest = max_norm(evaluator.rewards)
+    steps = steps if problem.horizon is None else jnp.int32(problem.horizon)
     decay = jnp.where(steps > 0, jnp.exp(steps.astype(float) * jnp.log1p(-discount.complement)), 1)
     discounted = jnp.where(largest > 0, decay * largest / discount.complement, 0)
     if problem.horizon is None:

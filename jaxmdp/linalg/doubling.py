@@ -19,6 +19,10 @@ _State = tuple[PerState, Int[Array, "S"], Scalar, Scalar]
 
 def solve_by_doubling(equation: Equation, successors: Int[Array, "S"]) -> PerState:
     discount = equation.discount
+    if equation.excluded is not None:
+        # A path stops at an excluded state, so a long step must not jump over it.
+        states = jnp.arange(len(successors), dtype=successors.dtype)
+        successors = jnp.where(equation.excluded, states, successors)
 
     def double(state: _State) -> _State:
         x, ahead, log_weight, length = state
