@@ -126,8 +126,8 @@ def _run(
     system: System, rewards: PerAction, terminal: StateMask, stopping: Stopping, settings: _Settings
 ) -> tuple[Evaluation, Flag]:
     method, discount = settings.method, system.discount
-    equation = Equation.of(system, average(system.policy, rewards), TOLERANCE[default_float()])
     state_rewards = average(system.policy, rewards)
+    equation = Equation.of(system, state_rewards, TOLERANCE[default_float()])
     is_finite = ~(system.excluded & (state_rewards != 0)).any()
     if method == "iterative":
         equation = replace(equation, excluded=None, rhs=state_rewards)

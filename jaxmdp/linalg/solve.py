@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -33,6 +34,7 @@ def solve(
 
     A positive `slack` also accepts any x whose residual is that small. A `guess` may save time.
     """
+    chex.assert_shape(rhs, system.kernel.shape[:1])
     task = Task(rhs, jnp.asarray(slack, rhs.dtype), system, jax.lax.stop_gradient(guess))
     return bind(_solve_p, _Solve(transpose, TOLERANCE[rhs.dtype]), task, like=rhs)
 

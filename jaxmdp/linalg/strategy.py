@@ -131,9 +131,8 @@ class _Group:
             tableaux = lax.cond(excluded.any(), lambda: build(excluded), lambda: build(None))
             return eliminate(tableaux, self.transpose).T
 
-        return map_chunks(
-            solve_chunk, self.count, max(128, self._chunk(self.num_states**2, _CACHE_ENTRIES // 4))
-        )
+        chunk = max(128, self._chunk(self.num_states**2, _CACHE_ENTRIES // 4))
+        return map_chunks(solve_chunk, self.count, chunk)
 
     def _matrices(self, members: Array) -> Float[Array, "S S B"]:
         """Elimination never reads a diagonal, so these rows need no normalising."""
@@ -173,6 +172,7 @@ class _Group:
         if not self.on_cpu and self.count > 1:
             return self._finish(self._back_up(self._budget, self._direct_chunk), self._direct_chunk)
 
+        # The cheaper a product is, the more of them should share one check of the residual.
         stride = 1 if kernel.is_dense else 2 if kernel.width > 5 else 4
 
         def solve_one(index: Count) -> PerState:

@@ -1,6 +1,5 @@
 """The matrix I − γP of a policy, as callers state it and as the solvers apply it."""
 
-from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
@@ -83,13 +82,23 @@ class Equation:
     """The error allowed, relative to the solution."""
 
     @classmethod
-    def of(cls, system: System, rhs: PerState, tolerance: float, **options: Any) -> "Equation":
-        """`options` may give a prepared `chain`, a `slack`, or `transpose`."""
-        chain = options.get("chain") or system.kernel.under(system.policy)
+    def of(
+        cls,
+        system: System,
+        rhs: PerState,
+        tolerance: float,
+        *,
+        chain: Chain | None = None,
+        slack: Scalar | float = 0.0,
+        transpose: bool = False,
+    ) -> "Equation":
+        """`chain` is that of the system, if it has been prepared already."""
+        chain = chain or system.kernel.under(system.policy)
         excluded = None if system.recurrent is None else system.excluded
         rhs = rhs if excluded is None else jnp.where(excluded, 0, rhs)
-        slack, transpose = options.get("slack", jnp.zeros(())), options.get("transpose", False)
-        return cls(chain, system.discount, excluded, rhs, slack, transpose, tolerance)
+        return cls(
+            chain, system.discount, excluded, rhs, jnp.asarray(slack, float), transpose, tolerance
+        )
 
     def restrict(self, x: PerState) -> PerState:
         return x if self.excluded is None else jnp.where(self.excluded, 0, x)
