@@ -227,3 +227,44 @@ def test_float32_overflow_is_an_error(float32):
         jm.MRP([[1]], [1e39])
     with pytest.raises(jm.ConvergenceError, match="overflows float32"):
         jm.values(jm.MRP([[1]], [1e38]), 0.9)
+
+
+def test_a_bad_row_spoils_its_own_gradient():
+    def value(stay):
+        return jm.values(jm.MRP([[stay, 1 - stay], [0, 1]], [1, 0]), 0.9)[0]
+
+    assert jax.grad(value)(0.5) == pytest.approx(0.9 / 0.55**2)
+    assert np.isnan(jax.value_and_grad(value)(1.2)).all()
+    assert np.isnan(jax.grad(lambda p: jax.vmap(value)(p + np.array([0, 0.9])).sum())(0.5))
+
+
+def test_no_entry_of_a_failed_result_is_finite():
+    assert np.isnan(jax.jit(jm.solve)(jm.MDP(P, R), 1.5).policy).all()
+    assert np.isnan(jax.jit(jm.occupancy)(jm.MDP(P, R), 1.5, np.zeros(3, int))).all()
+    assert np.isnan(jax.grad(jm.expected_return, 1)(jm.MRP([[1]], [1]), 1.0))
+
+
+def test_an_ignored_row_leaves_the_gradient_alone():
+    def value(weight):
+        mdp = jm.MDP([[[1], [np.nan]]], weight * jnp.ones((1, 2, 1)), action_mask=[[True, False]])
+        return jm.values(mdp, 0.9, [0])[0]
+
+    assert jax.grad(value)(1.0) == pytest.approx(10)
+
+
+def test_rewards_that_read_two_ways_are_refused():
+    successors, rewards = [[1, 0], [1, 0]], [[0, 5], [0, 0]]
+    transitions = jm.Sparse(successors, [[1, 0], [1, 0]])
+    with pytest.raises(ValueError, match="next states or the 2 listed"):
+        jm.MRP(transitions, rewards)
+    assert_close(jm.MRP(transitions, jm.Sparse(successors, [[7, 0], [0, 0]])).rewards, [7, 0])
+    assert_close(jm.MRP(jm.Sparse([[1], [1]], [[1], [1]]), rewards).rewards, [5, 0])
+    square = jm.MDP(np.full((2, 2, 2), 0.5), np.zeros(2), action_axis=0)
+    with pytest.raises(ValueError, match="action_axis again"):
+        square.replace(rewards=np.ones((2, 2, 2)))
+
+
+def test_replace_inside_jit_keeps_a_given_start():
+    model = jm.MRP(np.full((2, 2), 0.5), np.zeros((2, 2)), initial=[0.5, 0.5])
+    assert_close(jax.jit(lambda: model.replace(terminal=[1]).initial)(), [0.5, 0.5])
+    assert_close(jax.jit(lambda: model.replace(initial=0).initial)(), [1, 0])

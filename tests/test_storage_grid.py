@@ -113,12 +113,10 @@ def test_gradient_in_transitions_and_rewards(form):
     assert_close(by_transitions, visits[..., None] * (GAMMA * V + paid))
 
 
-def test_a_function_in_several_blocks_equals_its_table(either_float):
+def test_a_function_in_several_blocks_equals_its_table(float32):
     sizes = {"life": 3, "lead": 1, "max_demand": 30}
     table, blocks = (jm.examples.inventory(**sizes, tabulate=flag) for flag in (True, False))
     solution = jm.solve(blocks, GAMMA)
-    assert_close(solution.values, jm.solve(table, GAMMA).values, either_float)
+    assert_close(solution.values, jm.solve(table, GAMMA).values, 1e-6)
     uniform = np.full((1331, 11), 1 / 11)
-    assert_close(
-        jm.occupancy(blocks, GAMMA, uniform), jm.occupancy(table, GAMMA, uniform), 10 * either_float
-    )
+    assert_close(jm.occupancy(blocks, GAMMA, uniform), jm.occupancy(table, GAMMA, uniform), 1e-5)

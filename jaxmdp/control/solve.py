@@ -98,7 +98,7 @@ def solve(
         if is_traced(request) or is_staged() or horizon is not None
         else _solve_in_stages(request)
     )
-    if has_failed(solution.error_bound):
+    if not is_traced(request) and has_failed(solution.error_bound):
         if stage.endless_state >= 0 and mdp.is_valid:
             raise never_ends(mdp, int(stage.endless_state), "the best total reward has")
         raise stopping.failure(

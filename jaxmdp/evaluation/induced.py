@@ -34,4 +34,6 @@ def _induce(problem: Problem) -> Parts:
     else:
         kernel = parts.kernel.merge(evaluator.probabilities)
     rewards = evaluator.finish(evaluator.rewards)[:, None]
-    return Parts(kernel, rewards, None, parts.initial, parts.terminal, jnp.ones_like(rewards))
+    return parts._replace(
+        kernel=kernel, rewards=rewards, payoffs=None, legal=jnp.ones_like(rewards)
+    )

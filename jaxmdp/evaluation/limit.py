@@ -42,7 +42,12 @@ class Classes:
         # is exponentially long. So each anchor is the most visited state of its class.
         leak = jnp.asarray(1 / _SURVEY_STEPS)
         survey = System(kernel, policy, Discount(1 - leak, leak), None, None)
-        visits = solve(survey, recurrent / recurrent.sum(), transpose=True, slack=_SURVEY_SLACK)
+        visits = solve(
+            survey,
+            recurrent.astype(float) / recurrent.sum(dtype=float),
+            transpose=True,
+            slack=_SURVEY_SLACK,
+        )
         visits = jnp.where(recurrent, jnp.nan_to_num(visits), -jnp.inf)
 
         def is_highest(scores: Array) -> StateMask:

@@ -118,11 +118,11 @@ def _pool(
     deviations: Float[Array, "blocks S"],
 ) -> tuple[PerState, PerState]:
     """The mean and the standard deviation of all the blocks together."""
-    mean = means[0] + (shares * (means - means[0])).sum(axis=0)
-    spreads = jnp.hypot(deviations, means - mean)
+    mean = means[0] + (shares * (means - means[:1])).sum(axis=0)
+    spreads = jnp.hypot(deviations, means - mean[None])
     # Scaling keeps the squares of very large or small returns within float32.
     scale = jnp.maximum(spreads.max(axis=0), jnp.finfo(mean.dtype).tiny)
-    return mean, scale * jnp.sqrt((shares * (spreads / scale) ** 2).sum(axis=0))
+    return mean, scale * jnp.sqrt((shares * (spreads / scale[None]) ** 2).sum(axis=0))
 
 
 def _sample_returns(tasks: Int[Array, "tasks"], job: Episodes) -> _Sample:

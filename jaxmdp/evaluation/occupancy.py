@@ -100,7 +100,7 @@ def exact_occupancy(problem: Problem, normalize: bool) -> PerAction:
     if problem.horizon is not None:
         return finite_occupancy(problem, normalize)
     evaluator = problem.prepare()
-    return _visits(evaluator, normalize)[:, None] * evaluator.probabilities
+    return evaluator.finish(_visits(evaluator, normalize)[:, None] * evaluator.probabilities)
 
 
 _distributions = jax.jit(distributions)

@@ -22,6 +22,7 @@ def read_positive(value: Input, name: str) -> Any:
     require(
         (number > 0) & (number < np.inf),
         lambda: f"{name} must be positive and finite, not {number}.",
+        number,
     )
     return number
 

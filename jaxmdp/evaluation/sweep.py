@@ -55,6 +55,7 @@ def sweep(
     require(
         (gammas >= 0) & (gammas <= 1),
         lambda i: f"gammas[{i}] is {gammas[i]}, but gamma must be between 0 and 1.",
+        gammas,
     )
     near_one = is_traced(gammas) or bool((1 - gammas < DELICATE).any())
     has_policy_axis = False
@@ -65,7 +66,7 @@ def sweep(
     grid = _Grid(model, Discount(gammas, 1 - gammas, near_one), policies, of, mesh, has_policy_axis)
 
     results, failed = _compute(grid)
-    if not is_traced(failed) and np.asarray(failed).any():
+    if not is_traced(grid, results) and np.asarray(failed).any():
         _explain(grid, *np.argwhere(np.asarray(failed))[0])
     return results
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from jaxmdp.model import MDP, Sparse
 from jaxmdp.support.checks import check_fits
+from jaxmdp.support.types import Input
 
 MOVES = {"up": (-1, 0), "right": (0, 1), "down": (1, 0), "left": (0, -1)}
 
@@ -52,17 +53,25 @@ def gridworld(
     probabilities = np.broadcast_to(chances, next_states.shape)
     is_terminal, is_start = np.isin(kinds, list(terminal)), kinds == _START
     on_arrival = np.array([step_reward + rewards.get(kind, 0) for kind in kinds])
+    transitions: Input
+    arrivals: Input
     if sparse:
-        transitions, arrivals = Sparse(next_states, probabilities), on_arrival[next_states]
+        transitions = Sparse(next_states, probabilities)
+        arrivals = Sparse(
+            next_states, np.where(is_terminal[:, None, None], 0, on_arrival[next_states])
+        )
     else:
         shape = len(states), len(MOVES), len(states)
         check_fits("The transitions", shape, 8, "Pass sparse=True.")
-        transitions, arrivals = np.zeros(shape), np.broadcast_to(on_arrival, shape)  # type: ignore[assignment]
+        transitions, arrivals = (
+            np.zeros(shape),
+            np.broadcast_to(np.outer(~is_terminal, on_arrival)[:, None], shape),
+        )
         rows = states[:, None, None], np.arange(len(MOVES))[:, None]
-        np.add.at(transitions, (*rows, next_states), probabilities)  # type: ignore[arg-type]
+        np.add.at(transitions, (*rows, next_states), probabilities)
     return MDP(
         transitions,
-        np.where(is_terminal[:, None, None], 0, arrivals),
+        arrivals,
         initial=is_start / is_start.sum() if is_start.any() else None,
         terminal=is_terminal,
         state_labels=map(tuple, cells.tolist()),

@@ -39,7 +39,7 @@ def eliminate(tableau: Float[Array, "rows columns B"], transpose: bool) -> Float
             exits = [jnp.where(i > k, column[i], 0) for i in range(1, num_states + 1)]
         else:
             exits = list(row[:-1])
-        row = (row / combine(exits, "sum"))[None]
+        row = (row / combine(exits, "sum")[None])[None]
         return jnp.where(rows == k, row, tableau[:, 1:] + column[:, None] * row)
 
     if tableau.shape[-1] >= _WORTH_UNROLLING:

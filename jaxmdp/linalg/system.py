@@ -1,6 +1,5 @@
 """The matrix I − γP of a policy, as callers state it and as the solvers apply it."""
 
-
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
@@ -95,7 +94,9 @@ class Equation:
         """`chain` is that of the system, if it has been prepared already."""
         chain = chain or system.kernel.under(system.policy)
         excluded = None if system.recurrent is None else system.excluded
-        rhs = rhs if excluded is None else jnp.where(excluded, 0, rhs)
+        if excluded is not None:
+            # A NaN is kept: it may be the only sign, in a gradient, that there is no finite value.
+            rhs = jnp.where(excluded & jnp.isfinite(rhs), 0, rhs)
         return cls(
             chain, system.discount, excluded, rhs, jnp.asarray(slack, float), transpose, tolerance
         )

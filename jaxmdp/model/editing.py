@@ -10,7 +10,7 @@ import numpy as np
 from jaxmdp.model.labels import Labels
 from jaxmdp.model.parts import Parts, Reader, uniform_start
 from jaxmdp.model.storage import TransitionRewards, read_transitions
-from jaxmdp.support.arrays import is_traced, namespace
+from jaxmdp.support.arrays import is_traced, namespace, to_host
 from jaxmdp.support.checks import poison, require
 from jaxmdp.support.types import Input
 from jaxmdp.transitions import Storage
@@ -21,8 +21,7 @@ def edit(
 ) -> tuple[Parts, Labels]:
     """New parts, checked as a constructor would. New rewards alone cost no pass over P."""
     is_settled = not changes.keys() & {"transitions", "terminal"}
-    # Concrete parts go back to NumPy, so that their checks can raise even inside `jit`.
-    host: Parts = jax.tree.map(_on_host, old._replace(kernel=None) if is_settled else old)  # type: ignore[arg-type]
+    host: Parts = to_host(old._replace(kernel=None) if is_settled else old)  # type: ignore[arg-type]
     kernel = old.kernel if is_settled else host.kernel
     if "transitions" in changes:
         kernel = read_transitions(changes["transitions"], action_axis)
@@ -41,12 +40,11 @@ def edit(
         changes.get("action_mask", host.legal > 0),
     )
 
-    if "terminal" in changes and "initial" not in changes:
-        # The default start follows the terminal states.
-        was_default = jnp.allclose(old.initial, uniform_start(old.terminal > 0), rtol=1e-6, atol=0)
-        new = new._replace(
-            initial=jnp.where(was_default, uniform_start(new.terminal > 0), new.initial)
-        )
+    if "initial" not in changes:
+        new = new._replace(has_default_start=old.has_default_start)
+        if "terminal" in changes:
+            default = uniform_start(new.terminal > 0).astype(new.initial.dtype)
+            new = new._replace(initial=jnp.where(old.has_default_start > 0, default, new.initial))
     valid = jnp.isfinite(old.rewards).all() if is_traced(old.rewards) else _still_valid(host)
     if changes.keys() & {"terminal", "action_mask"} and not changes.keys() >= {
         "transitions",
@@ -54,10 +52,6 @@ def edit(
     }:
         valid &= _revives_nothing(host, new, labels)
     return new._replace(rewards=poison(new.rewards, valid)), labels
-
-
-def _on_host(leaf: Any) -> Any:
-    return leaf if is_traced(leaf) else np.asarray(leaf)
 
 
 def _still_valid(old: Parts) -> Any:
@@ -86,7 +80,7 @@ def _kept_payoffs(old: Parts, was: Storage, now: Storage, has_moved: bool) -> Tr
 
 def _revives_nothing(old: Parts, new: Parts, labels: Labels) -> Any:
     def played(parts: Parts) -> Any:
-        return (_on_host(parts.legal) > 0) & (_on_host(parts.terminal) == 0)[:, None]
+        return (to_host(parts.legal) > 0) & (to_host(parts.terminal) == 0)[:, None]
 
     return require(
         played(old) | ~played(new),

@@ -1,7 +1,7 @@
 """What a model knows besides its numbers: names for states and actions, and a time limit."""
 
 from collections.abc import Hashable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -17,6 +17,8 @@ class Labels:
     states: tuple[Hashable, ...] | None = None
     actions: tuple[Hashable, ...] | None = None
     time_limit: int | None = None
+    has_two_layouts: bool = False
+    """Whether arrays came actions first, with S = A, so that no shape shows which way round."""
 
     def __hash__(self) -> int:
         return self._hash
@@ -27,7 +29,7 @@ class Labels:
         return hash((self.states, self.actions, self.time_limit))
 
     def __reduce__(self) -> tuple:
-        return Labels, (self.states, self.actions, self.time_limit)
+        return Labels, (self.states, self.actions, self.time_limit, self.has_two_layouts)
 
     def edited(self, shape: tuple[int, int], changes: Mapping[str, Any]) -> "Labels":
         """These labels for a model of `shape`, with any that a constructor's `changes` name."""
@@ -38,9 +40,8 @@ class Labels:
             for name, kept, count in zip(_NAMES, (self.states, self.actions), shape, strict=True)
         )
         limit = changes.get("time_limit", self.time_limit)
-        return Labels(
-            states, actions, None if limit is None else check_count(limit, "time_limit", 1)
-        )
+        limit = None if limit is None else check_count(limit, "time_limit", 1)
+        return replace(self, states=states, actions=actions, time_limit=limit)
 
     def state(self, state: int) -> str:
         return f"state {state if self.states is None else self.states[state]!r}"

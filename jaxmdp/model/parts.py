@@ -4,11 +4,12 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from jaxmdp.model.labels import Labels
-from jaxmdp.model.storage import TransitionRewards, is_scipy, read_payoffs
+from jaxmdp.model.storage import Sparse, TransitionRewards, is_scipy, read_payoffs
 from jaxmdp.support.arrays import (
     as_array,
     as_floats,
@@ -17,9 +18,10 @@ from jaxmdp.support.arrays import (
     is_traced,
     namespace,
     to_device,
+    to_host,
 )
 from jaxmdp.support.checks import check_shape, poison, require, sum_tolerance
-from jaxmdp.support.types import Input, PerAction, PerState
+from jaxmdp.support.types import Input, PerAction, PerState, Scalar
 from jaxmdp.transitions import Dense, Storage, Table
 
 
@@ -34,6 +36,7 @@ class Parts(NamedTuple):
     initial: PerState
     terminal: PerState
     legal: PerAction
+    has_default_start: Scalar
 
 
 @dataclass(frozen=True)
@@ -50,7 +53,8 @@ class Reader:
         if initial is not None:
             start, initial_ok = read_distribution(initial, "initial", len(start), self.labels)
         with np.errstate(invalid="ignore", over="ignore"):
-            kernel, totals, sound = self._rows(is_terminal)
+            kernel, given_totals, sound = self._rows(is_terminal)
+            totals = as_array(constant(given_totals), "transitions")
             expected, payoffs = self._rewards(rewards, totals, is_terminal)
         legal, mask_ok = self._legal(action_mask, expected, is_terminal)
         xp = namespace(expected, legal, is_terminal)
@@ -64,7 +68,13 @@ class Reader:
             & self._check_rewards(expected, is_terminal)
         )
         expected = poison(xp.where(is_terminal[:, None], 0, expected), valid)
-        masks = (mask.astype(default_float()) for mask in (is_terminal, legal))
+        if is_traced(given_totals):
+            # A bad row was replaced, which would leave it a plausible gradient of zero.
+            tie = (jnp.nan_to_num(given_totals) - jnp.nan_to_num(totals)).sum()
+            tie *= jnp.where(valid, 0, jnp.nan).astype(tie.dtype)
+            expected, start = expected + tie, start + tie
+        flags = is_terminal, legal, np.array(initial is None)
+        masks: list[Any] = [flag.astype(default_float()) for flag in flags]
         return to_device(Parts(kernel, expected, payoffs, start, *masks))
 
     def _place(self, state: int, action: int) -> str:
@@ -108,18 +118,20 @@ class Reader:
         """The settled kernel, the sums of the given rows, and which of those are distributions."""
         if self.is_settled:
             return self.kernel, np.ones(self.kernel.shape), np.ones(self.kernel.shape, bool)
-        totals, sound = (as_array(constant(part), "transitions") for part in self.kernel.audit())
+        given_totals, sound = (as_array(part, "transitions") for part in self.kernel.audit())
+        totals = as_array(constant(given_totals), "transitions")
         sound = sound & (abs(totals - 1) <= sum_tolerance(self.kernel.width))
         # The mask is left out of this: it depends on the rewards, which a vmap may be batching.
-        return self.kernel.settle(totals, sound & ~is_terminal[:, None]), totals, sound
+        return self.kernel.settle(totals, sound & ~is_terminal[:, None]), given_totals, sound
 
     def _rewards(self, rewards: Input, totals: Any, is_terminal: Any) -> tuple[Any, Any]:
         num_states = self.kernel.shape[0]
         if isinstance(rewards, TransitionRewards):
             payoffs = rewards.payoffs
         else:
-            given = rewards if is_scipy(rewards) else as_floats(rewards, "rewards")
-            if not is_scipy(given) and given.ndim < (2 if self.action_axis is None else 3):
+            is_sparse = is_scipy(rewards) or isinstance(rewards, Sparse)
+            given = rewards if is_sparse else as_floats(rewards, "rewards")
+            if not is_sparse and given.ndim < (2 if self.action_axis is None else 3):
                 shapes = [(num_states,), self.kernel.shape][: 1 if self.action_axis is None else 2]
                 hint = (
                     "Rewards with two axes are (S, A), whatever action_axis is."
@@ -130,10 +142,10 @@ class Reader:
                 return namespace(given).broadcast_to(
                     given.reshape(num_states, -1), self.kernel.shape
                 ), None
-            payoffs = read_payoffs(given, self.kernel, self.action_axis)
+            payoffs = read_payoffs(given, to_host(self.kernel), self.action_axis)
             # JAX may share a NumPy array's memory, which its owner can still change.
             payoffs = jax.tree.map(lambda table: table.copy(), payoffs)
-        means = as_array(self.kernel.mean_reward(payoffs), "rewards")
+        means = as_array(to_host(self.kernel).mean_reward(payoffs), "rewards")
         xp = namespace(means, totals, is_terminal)
         means = means / xp.where(totals > 0, totals, 1)
         means = xp.where(is_terminal[:, None] & ~xp.isfinite(totals), 0, means)
@@ -175,7 +187,7 @@ class Reader:
 
         if not is_traced(sound) and sound.all():
             return True
-        return require(sound | is_terminal[:, None] | ~legal, complain)
+        return require(sound | is_terminal[:, None] | ~legal, complain, self.kernel)
 
     def _bad_entry(self, state: int, action: int) -> str | None:
         next_states, probabilities = self.kernel.row(state, action)
@@ -200,6 +212,7 @@ class Reader:
                 f"rewards must be finite in {dtype}, but it is {rewards[s, a]} "
                 f"at {self._place(s, a)}."
             ),
+            rewards,
         ) & require(
             ~is_terminal[:, None] | (rewards == 0),
             lambda s, a: (
@@ -208,6 +221,7 @@ class Reader:
                 "transitions into it and set its own to 0. "
                 "To pay at every step for ever, leave it out of terminal."
             ),
+            rewards,
         )
 
 
@@ -228,6 +242,7 @@ def read_distribution(data: Input, name: str, num_states: int, labels: Labels) -
             f"{name} gives {labels.state(s)} the probability {start[s]}. "
             "It must not be negative or NaN."
         ),
+        start,
     ) & require(
         abs(total - 1) <= sum_tolerance(num_states),
         lambda: f"{name} sums to {total:.10g}, not 1. Divide it by its sum.",

@@ -8,7 +8,14 @@ import numpy as np
 
 from jaxmdp.model.parts import read_flags
 from jaxmdp.model.process import MDP, Model, check_model
-from jaxmdp.support.arrays import as_array, as_floats, is_integer, is_traced, namespace
+from jaxmdp.support.arrays import (
+    as_array,
+    as_floats,
+    default_float,
+    is_integer,
+    is_traced,
+    namespace,
+)
 from jaxmdp.support.checks import check_shape, poison, require, sum_tolerance
 from jaxmdp.support.types import ActionMask, Flag, Input, PerAction, Policy
 from jaxmdp.transitions.kernel import over_actions
@@ -116,7 +123,10 @@ def _row_totals(policy: Any) -> tuple[Any, Any]:
 def _check_mask(model: Model, policy: Any, is_timed: bool = False) -> Any:
     xp = namespace(policy, model.parts.terminal, model.parts.legal)
     allowed = (xp.asarray(model.parts.legal) + xp.asarray(model.parts.terminal)[:, None]) > 0
-    taken = policy[..., None] == np.arange(model.num_actions) if is_integer(policy) else policy > 0
+    taken = policy > 0
+    if is_integer(policy):
+        actions = np.arange(model.num_actions, dtype=np.int32).reshape((1,) * policy.ndim + (-1,))
+        taken = policy[..., None].astype(np.int32) == actions
     return require(
         allowed | ~taken,
         lambda *i: (
@@ -168,7 +178,7 @@ def softmax_policy(mdp: MDP, logits: Input) -> PerAction:
     if not is_traced(logits, mdp.parts.legal):
         largest = np.where(np.asarray(mdp.parts.legal) > 0, logits, -np.inf).max(axis=1)
         require(
-            np.isfinite(largest),
+            abs(largest) <= np.finfo(default_float()).max,
             lambda s: (
                 f"The largest legal entry of logits in {mdp.labels.state(s)} is {largest[s]}. "
                 "It must be finite."

@@ -13,8 +13,14 @@ from jaxmdp.model import sources
 from jaxmdp.model.editing import edit
 from jaxmdp.model.labels import Labels
 from jaxmdp.model.parts import Parts, Reader, read_distribution
-from jaxmdp.model.storage import TransitionRewards, export_transitions, read_transitions
-from jaxmdp.support.arrays import cast_floats, default_float, is_traced
+from jaxmdp.model.storage import (
+    Sparse,
+    TransitionRewards,
+    export_transitions,
+    is_scipy,
+    read_transitions,
+)
+from jaxmdp.support.arrays import as_array, cast_floats, default_float, is_traced
 from jaxmdp.support.summary import describe
 from jaxmdp.support.types import ActionMask, Flag, Input, PerAction, PerState, StateMask
 from jaxmdp.transitions import Function, Split, Step, Storage
@@ -48,7 +54,8 @@ class Model:
         self, transitions: Input, action_axis: int | None, names: dict, *given: Input
     ) -> None:
         kernel = read_transitions(transitions, action_axis)
-        labels = Labels().edited(kernel.shape, names)
+        labels = Labels(has_two_layouts=action_axis == 0 and kernel.shape[0] == kernel.shape[1])
+        labels = labels.edited(kernel.shape, names)
         vars(self).update(parts=Reader(kernel, action_axis, labels).read(*given), labels=labels)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -113,6 +120,9 @@ class Model:
     def replace(self, **changes: Input) -> Self:
         """A copy with some of the constructor's arguments changed, and checked as they would be.
 
+        Masked actions stay masked, even those that a reward of −inf masked. `action_axis` is 1
+        unless it is given again.
+
         >>> import jaxmdp as jm
         >>> jm.MRP([[1.0]], [1]).replace(rewards=[2]).rewards.tolist()
         [2.0]
@@ -122,6 +132,12 @@ class Model:
         if unknown := sorted(changes.keys() - known):
             raise TypeError(f"replace got {unknown[0]!r}, but it takes only {', '.join(known)}.")
         check_model(self)
+        has_axes = "transitions" in changes or _is_per_transition(changes.get("rewards", 0))
+        if self.labels.has_two_layouts and has_axes and "action_axis" not in changes:
+            raise ValueError(
+                "This model was built with action_axis=0 and has as many actions as states, so "
+                "new arrays could be either way round. Pass action_axis again."
+            )
         axis = _read_action_axis(changes.get("action_axis", 1)) if self.has_actions else None
         return self.of(*edit(self.parts, self.labels, axis, changes))
 
@@ -285,6 +301,12 @@ def split_over(model: Model, mesh: Mesh | None) -> Model:
         return model
     kernel: Any = Split.of(model.kernel, mesh)
     return model.of(model.parts._replace(kernel=kernel, payoffs=None), model.labels)
+
+
+def _is_per_transition(rewards: Input) -> bool:
+    return (
+        isinstance(rewards, Sparse) or is_scipy(rewards) or as_array(rewards, "rewards").ndim == 3
+    )
 
 
 def _read_action_axis(action_axis: int) -> int:

@@ -8,8 +8,8 @@ import numpy as np
 import scipy.sparse
 from jaxtyping import Float, Int
 
-from jaxmdp.support.arrays import as_array, as_floats, is_integer, namespace
-from jaxmdp.support.checks import check_shape
+from jaxmdp.support.arrays import as_array, as_floats, is_integer, is_traced, namespace
+from jaxmdp.support.checks import check_shape, require
 from jaxmdp.support.types import Input, pytree
 from jaxmdp.transitions import Dense, Overflow, Storage, Table
 
@@ -82,6 +82,17 @@ def export_transitions(kernel: Storage, has_actions: bool) -> Any:
 def read_payoffs(rewards: Input, kernel: Storage, action_axis: int | None) -> Any:
     """Lay out rewards r[s, a, s'] like `kernel`. A table also takes r[s, a, k], entry by entry."""
     num_states, num_actions = kernel.shape
+    if isinstance(rewards, Sparse):
+        entries = _read_table(rewards, action_axis)
+        if not isinstance(kernel, Table) or kernel.overflow is not None:
+            raise TypeError("Rewards can be a Sparse only if the transitions were given as one.")
+        check_shape(entries.probabilities, "Sparse rewards", kernel.probabilities.shape)
+        if not is_traced(entries.next_states, kernel.next_states, kernel.probabilities):
+            require(
+                (entries.next_states == kernel.next_states) | (kernel.probabilities == 0),
+                lambda s, a, _: f"Rewards and transitions list different successors of state {s}.",
+            )
+        return entries.probabilities, None
     if is_scipy(rewards):
         by_row = _stack_rows(rewards, "rewards", action_axis)
         check_shape(by_row, "rewards", (num_states * num_actions, num_states))
@@ -94,6 +105,13 @@ def read_payoffs(rewards: Input, kernel: Storage, action_axis: int | None) -> An
         if isinstance(kernel, Dense):
             return array
         if isinstance(kernel, Table) and kernel.overflow is None and array.shape == shapes[0]:
+            if kernel.width == num_states and not _is_in_state_order(kernel):
+                raise ValueError(
+                    f"The last axis of rewards could be the {num_states} next states or the "
+                    f"{kernel.width} listed successors. For the listed ones, pass "
+                    "jaxmdp.Sparse(next_states, rewards). For next states, pad the transitions "
+                    "with one more successor of probability 0."
+                )
             return array, None
         check_shape(array, "rewards for each transition, with states first,", shapes[1])
         by_row = namespace(array, kernel).asarray(array).reshape(-1, num_states)
@@ -104,6 +122,14 @@ def read_payoffs(rewards: Input, kernel: Storage, action_axis: int | None) -> An
     in_table = by_row[rows, columns].reshape(kernel.next_states.shape)
     extra = kernel.overflow
     return in_table, None if extra is None else by_row[extra.rows, extra.next_states]
+
+
+def _is_in_state_order(table: Table) -> bool:
+    if is_traced(table.next_states):
+        return False
+    in_order = table.next_states == np.arange(table.width)[None, None]
+    is_unused = False if is_traced(table.probabilities) else table.probabilities == 0
+    return bool((in_order | is_unused).all())
 
 
 def pack_entries(

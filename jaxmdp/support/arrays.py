@@ -73,6 +73,11 @@ def is_float(array: Any) -> bool:
     return jnp.issubdtype(array.dtype, jnp.floating)
 
 
+def to_host(tree: PyTree) -> PyTree:
+    """Concrete arrays back in NumPy, where work on them stays concrete even inside `jit`."""
+    return jax.tree.map(lambda leaf: leaf if is_traced(leaf) else np.asarray(leaf), tree)
+
+
 def to_device(tree: PyTree) -> PyTree:
     """JAX arrays in the default float. Concrete data stays concrete, even inside `jit`."""
 

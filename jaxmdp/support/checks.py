@@ -20,10 +20,15 @@ class ConvergenceError(ValueError):
     """There is no finite answer, or it could not be found to the accuracy promised."""
 
 
-def require(holds: Bool[Array, "..."] | Any, complaint: Callable[..., str]) -> Any:
-    """Raise `complaint(*index)` at the first False entry. If traced, return whether all hold."""
-    if is_traced(holds):
-        return holds.all()
+def require(
+    holds: Bool[Array, "..."] | Any, complaint: Callable[..., str], about: PyTree = None
+) -> Any:
+    """Raise `complaint(*index)` at the first False entry. If traced, return whether all hold.
+
+    Under a bare `grad`, comparing tracers gives concrete booleans, so say what they are `about`.
+    """
+    if is_traced(holds, about):
+        return jnp.all(holds)
     holds = np.asarray(holds)
     if not holds.all():
         raise ValueError(complaint(*map(int, np.unravel_index(holds.argmin(), holds.shape))))
@@ -39,7 +44,9 @@ def poison(tree: PyTree, valid: Any) -> PyTree:
         leaf = jnp.asarray(leaf)
         if is_float(leaf):
             # A product spoils the gradient too, where a select would leave a plausible zero.
-            return leaf * jnp.where(valid, 1, jnp.nan).astype(leaf.dtype)
+            # The sum is for a one-hot array, whose products XLA rewrites as selects.
+            factor = jnp.where(valid, 1, jnp.nan).astype(leaf.dtype)
+            return leaf * factor + (factor - 1)
         return leaf & valid if leaf.dtype == bool else jnp.where(valid, leaf, -1)
 
     return jax.tree.map(spoil, tree)

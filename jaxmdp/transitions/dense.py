@@ -111,8 +111,11 @@ class Dense(Storage):
 def weighted_payoffs(
     probabilities: Float[Array, "*edges"], payoffs: Float[Array, "*edges"]
 ) -> Float[Array, "*edges"]:
-    """Their product, ignoring NaN and infinite rewards of transitions that never happen."""
+    """Their product, ignoring NaN and infinities that belong to no real transition."""
     xp = namespace(probabilities, payoffs)
-    finite = xp.isfinite(payoffs)
+    probabilities, finite = (
+        xp.where(xp.isfinite(probabilities), probabilities, 0),
+        xp.isfinite(payoffs),
+    )
     unusual = xp.where(probabilities > 0, payoffs, 0)
     return xp.where(finite, probabilities * xp.where(finite, payoffs, 0), unusual)
