@@ -7,6 +7,7 @@ from jax import lax
 
 from jaxmdp.linalg.system import Equation
 from jaxmdp.support.batch import any_in_batch
+from jaxmdp.support.fusion import stored
 from jaxmdp.support.types import Count, Flag, PerState, Scalar
 
 _TYPICAL_REDUCTION = 1e-12
@@ -52,8 +53,8 @@ def accelerated_backups(
             change = stay * (change - mean) + lifetime * mean
         x = equation.restrict(x + change)
         for _ in range(plain_steps):
-            x = lax.optimization_barrier(rhs + equation.step(x))
-        return x, lax.optimization_barrier(rhs + equation.step(x) - x)
+            x = stored(rhs + equation.step(x))
+        return x, stored(rhs + equation.step(x) - x)
 
     def advance(state: _State) -> _State:
         x, change = lax.fori_loop(0, stride - plain_steps, back_up, (state.solution, state.change))

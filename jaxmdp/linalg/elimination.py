@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
+from jaxmdp.support.fusion import stored
 from jaxmdp.transitions.kernel import combine
 
 _WORTH_UNROLLING = 64
@@ -44,7 +45,7 @@ def eliminate(tableau: Float[Array, "rows columns B"], transpose: bool) -> Float
 
     if tableau.shape[-1] >= _WORTH_UNROLLING:
         for k in range(num_states):
-            tableau = lax.optimization_barrier(clear_first_column(k, tableau))
+            tableau = stored(clear_first_column(k, tableau))
     else:
         refill = (0, 0), (0, 1), (0, 0)
 

@@ -24,6 +24,7 @@ from jaxmdp.linalg.series import sum_series
 from jaxmdp.linalg.system import Equation, System, moves_and_leaks
 from jaxmdp.support.arrays import is_integer, matmul
 from jaxmdp.support.batch import Batch, map_chunks, map_range
+from jaxmdp.support.fusion import stored
 from jaxmdp.support.types import Count, PerAction, PerState, Scalar
 from jaxmdp.transitions import Chain, Dense
 from jaxmdp.transitions.kernel import SHORT_AXIS, combine
@@ -148,7 +149,7 @@ class _Group:
         )
         if num_actions > SHORT_AXIS:
             return matmul(jnp.moveaxis(matrices, 0, -1), weights)
-        weights = lax.optimization_barrier(weights)
+        weights = stored(weights)
         return combine(
             [matrices[a, ..., None] * weights[:, None, a] for a in range(num_actions)], "sum"
         )

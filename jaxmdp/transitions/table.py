@@ -8,6 +8,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int, Shaped
 
 from jaxmdp.support.arrays import namespace, take
+from jaxmdp.support.fusion import stored
 from jaxmdp.support.types import ActionMask, Actions, Matrix, PerAction, PerState, pytree
 from jaxmdp.transitions.categorical import Categorical, bisect, to_level, to_units
 from jaxmdp.transitions.dense import weighted_payoffs
@@ -68,7 +69,7 @@ class Table(Storage):
             result = lax.scan(add_columns, result, firsts)[0]
         if self.shape[1] > 1:
             # Or XLA repeats the gathers in each reduction over actions that follows.
-            result = lax.optimization_barrier(result)
+            result = stored(result)
         if (extra := self.overflow) is None:
             return result
         terms = term(extra.probabilities, take(there, extra.next_states), self._at_overflow(here))
@@ -87,7 +88,7 @@ class Table(Storage):
         num_states, num_actions = self.shape
         rows = jnp.arange(num_states, dtype=jnp.int32) * num_actions + actions
         # Without the barrier XLA repeats this gather inside every product.
-        next_states, probabilities = lax.optimization_barrier(
+        next_states, probabilities = stored(
             [
                 take(table.reshape(-1, self.width), rows)[:, None]
                 for table in (self.next_states, self.probabilities)
