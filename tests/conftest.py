@@ -6,6 +6,11 @@ import pytest
 jax.config.update("jax_num_cpu_devices", 3)
 # Nearly all of the suite's time is compilation, and this halves it.
 jax.config.update("jax_disable_most_optimizations", True)
+# jaxlib 0.10 has a second code generator, which takes a third as long. Subprocesses do not get it.
+if jax.__version_info__ < (0, 11):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false", prepend=" ")
+        jax.devices()
 
 
 @pytest.fixture(autouse=True)

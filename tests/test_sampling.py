@@ -83,3 +83,16 @@ def test_sampled_occupancy_tends_to_the_exact_one(gamma, horizon):
     options = {"horizon": horizon, "normalize": gamma < 1}
     sampled = jm.sample_occupancy(KEY, mdp, gamma, policy, episodes=40_000, **options)
     assert_close(sampled, jm.occupancy(mdp, gamma, policy, **options), 0.03)
+
+
+@pytest.mark.parametrize("successors", [3, 8, 9, 24])
+def test_rows_of_a_wide_dense_model_are_drawn_in_proportion(successors):
+    """Rows with up to 8 successors are drawn from a short list, unless any row has more."""
+    transitions = np.array(oracle.random_mdp(1, 24, 1, 3)[0][:, 0])
+    transitions[5] = np.roll(np.arange(24) < successors, 24 - successors) / successors
+    targets = np.arange(24.0)
+    mrp = jm.MRP(transitions, np.broadcast_to(targets, (24, 24)))
+    estimate = jm.monte_carlo(KEY, mrp, 0.5, episodes=20_000, horizon=1)
+    assert (np.abs(estimate.values - transitions @ targets) <= 4 * estimate.std_errors + 1e-9).all()
+    spread = np.sqrt((transitions @ targets**2 - (transitions @ targets) ** 2).clip(0) / 20_000)
+    np.testing.assert_allclose(estimate.std_errors, spread, rtol=0.25, atol=1e-6)

@@ -16,7 +16,7 @@ from jaxmdp.support.arrays import is_integer, is_traced, take
 from jaxmdp.support.checks import ConvergenceError, has_failed
 from jaxmdp.support.types import Count, Flag, PerState, Policy, Scalar, StateMask, pytree, static
 
-LANES = 2**14
+LANES = 2**16
 """Episodes that are stepped together: enough to fill the cores, few enough to stay in cache."""
 TAIL = 1e-4
 """The default horizon cuts off at most this many times the largest reward."""
@@ -87,6 +87,11 @@ class Episodes:
         if self.horizon is not None:
             return now.all_ended | (now.time >= self.horizon)
         return now.all_ended | (now.weight <= TAIL * self.discount.complement)
+
+
+def round_lanes(count: int) -> int:
+    """At least `count` lanes. XLA does not vectorise a loop that its threads share unevenly."""
+    return count if count < 1024 else count + -count % 128
 
 
 def check_length(problem: Problem) -> None:

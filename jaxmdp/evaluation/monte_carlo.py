@@ -9,7 +9,7 @@ from jax import lax
 from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxmdp.evaluation.episodes import LANES, TAIL, Episodes, check_length, verify
+from jaxmdp.evaluation.episodes import LANES, TAIL, Episodes, check_length, round_lanes, verify
 from jaxmdp.evaluation.horizon import finite_values
 from jaxmdp.evaluation.problem import Evaluator, Problem
 from jaxmdp.evaluation.simulation import read_key, seeded
@@ -128,16 +128,18 @@ def _pool(
 def _sample_returns(tasks: Int[Array, "tasks"], job: Episodes) -> _Sample:
     num_states = job.model.num_states
     (state_blocks, block_states), (_, block_episodes) = _layout(num_states, job.count)
+    lanes = block_states * block_episodes
     run = job.runner(lambda returns, now, step: returns + now.weight * step.rewards)
 
     def sample(task: Count) -> _Sample:
         episode_block, state_block = jnp.divmod(task, state_blocks)
         states = state_block * block_states + jnp.arange(block_states, dtype=jnp.int32)
         starts = jnp.repeat(jnp.minimum(states, num_states - 1), block_episodes)
+        starts = jnp.pad(starts, (0, round_lanes(lanes) - lanes), mode="edge")
         returns, last = run(
             jax.random.fold_in(seeded(job.seed), task), starts, jnp.zeros(len(starts))
         )
-        returns = returns.reshape(block_states, block_episodes)
+        returns = returns[:lanes].reshape(block_states, block_episodes)
         episodes = episode_block * block_episodes + jnp.arange(block_episodes, dtype=jnp.int32)
         counted = (episodes < job.count)[None]
         return _Sample(

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from jaxmdp.evaluation.episodes import LANES, Episodes, Moment, check_length, verify
+from jaxmdp.evaluation.episodes import LANES, Episodes, Moment, check_length, round_lanes, verify
 from jaxmdp.evaluation.occupancy import check_normalizable, exact_occupancy
 from jaxmdp.evaluation.problem import Problem
 from jaxmdp.evaluation.simulation import Transition, draw_states, read_key, seeded
@@ -59,6 +59,7 @@ def _estimate(key: Array, problem: Problem, episodes: int, normalize: bool) -> P
 
 def _count_visits(job: Episodes) -> tuple[PerAction, Flag]:
     model, (blocks, size) = job.model, even_parts(job.count, LANES)
+    size = round_lanes(size)
 
     def tally(
         totals: tuple[PerAction, Array], now: Moment, step: Transition

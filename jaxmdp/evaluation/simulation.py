@@ -9,6 +9,7 @@ from jaxtyping import Array, Float, Int, UInt32
 
 from jaxmdp.model import Model
 from jaxmdp.support.arrays import is_integer, take
+from jaxmdp.support.fusion import stored
 from jaxmdp.support.types import PerState, Policy
 from jaxmdp.transitions.categorical import Categorical
 
@@ -45,6 +46,12 @@ def draw_states(key: Array, distribution: PerState, count: int) -> Int[Array, "N
     return Categorical.of_rows(distribution[None]).draw(bits, jnp.zeros(count, jnp.int32))
 
 
+def _bits(key: Array, count: int) -> UInt32[Array, "N"]:
+    """Threefry makes 64 bits at a time, and both halves are used."""
+    words = jax.random.bits(key, (-(-count // 2),), jnp.uint64)
+    return stored(jnp.concatenate([words, words >> 32]).astype(jnp.uint32))[:count]
+
+
 def stepper(
     model: Model, policy: Policy, is_timed: bool
 ) -> Callable[[Array, Array, Array], Transition]:
@@ -55,14 +62,13 @@ def stepper(
     choices = Categorical.of_rows(policy.reshape(-1, num_actions)) if is_drawn else None
 
     def step(key: Array, time: Array, states: Int[Array, "N"]) -> Transition:
-        # One draw of threefry makes 64 bits: half choose the successor and half the action.
-        bits = jax.random.bits(jax.random.fold_in(key, time), states.shape, jnp.uint64)
         rows = states + time * num_states if is_timed else states
         if choices is not None:
-            actions = choices.draw((bits >> 32).astype(jnp.uint32), rows)
+            actions = choices.draw(_bits(jax.random.fold_in(key, 2 * time + 1), len(rows)), rows)
         else:
             actions = take(policy.ravel(), rows) if num_actions > 1 else jnp.zeros_like(states)
-        next_states, rewards = sample(bits.astype(jnp.uint32), states, actions)
+        bits = _bits(jax.random.fold_in(key, 2 * time), len(rows))
+        next_states, rewards = sample(bits, states, actions)
         if rewards is None:
             rewards = take(model.parts.rewards.ravel(), states * num_actions + actions)
         else:

@@ -4,6 +4,9 @@ Probabilities are counted in units of 2⁻³¹, so their running sums are exact 
 probability zero is never drawn.
 """
 
+from collections.abc import Callable
+from typing import TypeAlias
+
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int, UInt32
@@ -12,6 +15,11 @@ from jaxmdp.support.arrays import take
 from jaxmdp.support.types import pytree
 
 _UNITS = 2**31
+_FEW = 8
+"""Up to this many thresholds, comparing with them all is quicker than bisection."""
+
+Draw: TypeAlias = Callable[[UInt32[Array, "N"], Int[Array, "N"]], Int[Array, "N"]]
+"""(random bits, rows) -> outcomes."""
 
 
 @pytree
@@ -27,11 +35,37 @@ class Categorical:
         return cls(jnp.where(sums == sums[:, -1:], jnp.uint32(_UNITS), sums))
 
     def draw(self, bits: UInt32[Array, "N"], rows: Int[Array, "N"]) -> Int[Array, "N"]:
+        return self._outcome_at(to_level(bits), rows)
+
+    def indexed(self) -> Draw:
+        """`draw` for many calls. It is quicker if every row has only a few possible outcomes."""
+        count, width = self.thresholds.shape
+        if width <= 2 * _FEW:
+            return self.draw
+        every_row = jnp.arange(count, dtype=jnp.int32)
+
+        def next_possible(level: Array, _: None) -> tuple[Array, tuple[Array, Array]]:
+            outcomes = self._outcome_at(level, every_row)
+            level = take(self.thresholds.ravel(), every_row * width + outcomes)
+            return level, (level, outcomes)
+
+        reached, listed = lax.scan(next_possible, jnp.zeros(count, jnp.uint32), length=_FEW)
+        short, outcomes = Categorical(listed[0].T), listed[1].T.ravel()
+        is_complete = (reached == jnp.uint32(_UNITS)).all()
+
+        def from_list(bits: Array, rows: Array) -> Array:
+            return take(outcomes, rows * _FEW + short.draw(bits, rows))
+
+        return lambda bits, rows: lax.cond(is_complete, from_list, self.draw, bits, rows)
+
+    def _outcome_at(self, level: UInt32[Array, "N"], rows: Int[Array, "N"]) -> Int[Array, "N"]:
         width = self.thresholds.shape[1]
-        start = rows * width
-        return (
-            bisect(self.thresholds.ravel(), start, start + width - 1, to_level(bits), width) - start
-        )
+        if width > _FEW:
+            start = rows * width
+            return bisect(self.thresholds.ravel(), start, start + width - 1, level, width) - start
+        row = take(self.thresholds, rows)
+        passed = ((row[:, k] <= level).astype(jnp.int32) for k in range(width - 1))
+        return sum(passed, jnp.zeros_like(rows))
 
 
 def to_units(probabilities: Float[Array, "..."]) -> UInt32[Array, "..."]:

@@ -96,11 +96,11 @@ class Dense(Storage):
         return Dense(take(self.probabilities, states))
 
     def sampler(self, payoffs: Float[Array, "S A S"] | None) -> Sampler:
-        successors = Categorical.of_rows(lax.stop_gradient(self._rows))
+        draw = Categorical.of_rows(lax.stop_gradient(self._rows)).indexed()
 
         def sample(bits: Array, states: Array, actions: Array) -> tuple[Array, Array | None]:
             rows = states * self.shape[1] + actions
-            drawn = successors.draw(bits, rows)
+            drawn = draw(bits, rows)
             return drawn, None if payoffs is None else take(
                 payoffs.ravel(), rows * self.width + drawn
             )
