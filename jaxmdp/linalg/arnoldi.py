@@ -17,6 +17,9 @@ from jaxmdp.linalg.system import Equation
 from jaxmdp.support.arrays import dot, matmul
 from jaxmdp.support.types import Count, Flag, Matrix, PerState, Scalar
 
+_BLOCK = 24
+"""The basis is read this many vectors at a time, which skips its unused rows."""
+
 
 class Basis(NamedTuple):
     vectors: Float[Array, "M S"]
@@ -41,10 +44,7 @@ def krylov_basis(seed: PerState, hardest: Equation, reduction: Scalar, limit: in
     def advance(state: tuple[Basis, PerState, Array]) -> tuple[Basis, PerState, Array]:
         (vectors, columns, size, _), newest, shrinkage = state
         vectors = vectors.at[size].set(newest)
-        rest, column = hardest.move(newest), jnp.zeros(limit)
-        for _ in range(2):  # One pass leaves rounding errors that grow as the basis converges.
-            parts = matmul(vectors, rest)
-            rest, column = rest - matmul(parts, vectors), column + parts
+        rest, column = _orthogonalize(hardest.move(newest), vectors, size + 1)
         length = jnp.sqrt(dot(rest, rest))
         column = jnp.pad(column, (0, 1)).at[size + 1].set(length)
         # With j vectors, the residual is vector j over shrinkage[j], which needs no solve.
@@ -62,6 +62,25 @@ def krylov_basis(seed: PerState, hardest: Equation, reduction: Scalar, limit: in
         jnp.zeros((limit, len(seed))), jnp.zeros((limit, limit + 1)), jnp.int32(0), jnp.zeros(())
     )
     return lax.while_loop(unfinished, advance, (empty, first, jnp.zeros(limit + 1).at[0].set(1)))[0]
+
+
+def _orthogonalize(
+    vector: PerState, vectors: Float[Array, "M S"], size: Count
+) -> tuple[PerState, Float[Array, "M"]]:
+    """What is left of `vector` beside the first `size` of `vectors`, and its parts along them."""
+    height = min(_BLOCK, len(vectors))
+    blocks = (size + height - 1) // height
+
+    def remove(step: Count, state: tuple[PerState, Array]) -> tuple[PerState, Array]:
+        rest, column = state
+        first = step % blocks * height
+        block = lax.dynamic_slice_in_dim(vectors, first, height)
+        parts = matmul(block, rest)
+        total = lax.dynamic_slice_in_dim(column, first, height) + parts
+        return rest - matmul(parts, block), lax.dynamic_update_slice_in_dim(column, total, first, 0)
+
+    # One pass leaves rounding errors that grow as the basis converges.
+    return lax.fori_loop(jnp.int32(0), 2 * blocks, remove, (vector, jnp.zeros(len(vectors))))
 
 
 def complete_basis(matrix: Matrix) -> Basis:

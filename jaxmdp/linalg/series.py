@@ -5,6 +5,7 @@ out as the chain mixes and do not depend on γ, so each γ costs one row of a ma
 """
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,12 +14,21 @@ from jaxtyping import Array, Bool, Float
 
 from jaxmdp.linalg.system import Equation
 from jaxmdp.support.arrays import dot, matmul
-from jaxmdp.support.types import Count, PerState
+from jaxmdp.support.types import Count, Flag, PerState
 
 _MAX_BLOCK = 64
 _BLOCK_BYTES = 2**28
 _TERMS_PER_MEMBER = 16
 """Beyond this many terms for each member that is left, separate solves are quicker."""
+
+
+class _Sum(NamedTuple):
+    solutions: Float[Array, "B S"]
+    sizes: Float[Array, "B"]
+    residuals: Float[Array, "B"]
+    power: PerState
+    previous: PerState
+    terms: Count
 
 
 def sum_series(
@@ -37,27 +47,26 @@ def sum_series(
     gammas, complements, multiples, mismatches = jax.vmap(compare)(members)
     factors = multiples / complements
 
-    def add_block(power: PerState, previous: PerState, terms: Count) -> tuple[Array, ...]:
+    def add_block(state: _Sum) -> _Sum:
         def next_term(pair: tuple[PerState, PerState], _: None) -> tuple[tuple, PerState]:
             return (shared.move(pair[0]), pair[0]), pair[0] - pair[1]
 
-        (power, previous), differences = lax.scan(next_term, (power, previous), length=block)
-        exponents = (terms + jnp.arange(block + 1, dtype=jnp.int32)).astype(float)
+        (power, previous), differences = lax.scan(next_term, (state.power, state.previous), length=block)
+        exponents = (state.terms + jnp.arange(block + 1, dtype=jnp.int32)).astype(float)
         weights = factors[:, None] * gammas[:, None] ** exponents[None]
         residuals = jnp.abs(weights[:, -1]) * shared.norm(power - previous)
-        return matmul(weights[:, :-1], differences), residuals, power, previous, terms + block
+        solutions = state.solutions + matmul(weights[:, :-1], differences)
+        # Row by row, because XLA would write out the absolute values of them all.
+        sizes = lax.map(shared.norm, solutions)
+        return _Sum(solutions, sizes, residuals, power, previous, state.terms + block)
 
-    def advance(state: tuple[Array, ...]) -> tuple[Array, ...]:
-        gained, *rest = add_block(*state[2:])
-        return state[0] + gained, *rest
+    def unfinished(state: _Sum) -> Flag:
+        goals = jax.vmap(lambda index, size: member(index).goal(size))(members, state.sizes)
+        left = (state.residuals > goals) & (mismatches <= goals) & (complements > 0)
+        return state.terms < (_TERMS_PER_MEMBER * left.sum() + 4 * block) * left.any().astype(int)
 
-    def unfinished(state: tuple[Array, ...]) -> Array:
-        sizes = jax.vmap(shared.norm)(state[0])
-        goals = jax.vmap(lambda index, size: member(index).goal(size))(members, sizes)
-        left = (state[1] > goals) & (mismatches <= goals) & (complements > 0)
-        return state[-1] < (_TERMS_PER_MEMBER * left.sum() + 4 * block) * left.any().astype(int)
-
-    first = add_block(seed, jnp.zeros_like(seed), jnp.int32(0))
-    solutions, residuals, *_ = lax.while_loop(unfinished, advance, first)
-    certified = jax.vmap(lambda index, x, left: member(index).certifies(left, shared.norm(x)))
-    return solutions, certified(members, solutions, residuals + mismatches) & (complements > 0)
+    unknown = jnp.zeros(count)
+    empty = _Sum(jnp.zeros(()), unknown, unknown, seed, jnp.zeros_like(seed), jnp.int32(0))
+    end = lax.while_loop(unfinished, add_block, add_block(empty))
+    certified = jax.vmap(lambda index, left, size: member(index).certifies(left, size))
+    return end.solutions, certified(members, end.residuals + mismatches, end.sizes) & (complements > 0)

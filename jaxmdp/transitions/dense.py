@@ -8,6 +8,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int, Shaped
 
 from jaxmdp.support.arrays import is_integer, matmul, namespace, take
+from jaxmdp.support.fusion import stored
 from jaxmdp.support.types import ActionMask, Actions, Matrix, PerAction, PerState, Policy, pytree
 from jaxmdp.transitions.categorical import Categorical
 from jaxmdp.transitions.kernel import (
@@ -63,13 +64,16 @@ class Dense(Storage):
         )
 
     def merge(self, weights: PerAction) -> "Dense":
-        return Dense(self.mix(weights)[:, None])
+        return Dense(stored(self._mixed(weights)))
 
     def mix(self, weights: PerAction) -> Matrix:
-        num_actions = self.shape[1]
+        return self._mixed(weights)[:, 0]
+
+    def _mixed(self, weights: PerAction) -> Float[Array, "S 1 S"]:
+        num_actions, weights = self.shape[1], weights[:, None]
         if num_actions > SHORT_AXIS:
-            return matmul(weights[:, None], self.probabilities)[:, 0]
-        terms = [weights[:, a, None] * self.probabilities[:, a] for a in range(num_actions)]
+            return matmul(weights, self.probabilities)
+        terms = [weights[..., a, None] * self.probabilities[:, a, None] for a in range(num_actions)]
         return combine(terms, "sum")
 
     def under(self, policy: Policy) -> Chain:
