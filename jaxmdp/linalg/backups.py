@@ -53,7 +53,8 @@ def accelerated_backups(
             change = stay * (change - mean) + lifetime * mean
         x = equation.restrict(x + change)
         for _ in range(plain_steps):
-            x = stored(rhs + equation.step(x))
+            x = rhs + equation.step(stored(x))
+        x = stored(x) if plain_steps else x
         return x, stored(rhs + equation.step(x) - x)
 
     def advance(state: _State) -> _State:

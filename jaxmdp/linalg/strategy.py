@@ -132,7 +132,7 @@ class _Group:
             tableaux = lax.cond(excluded.any(), lambda: build(excluded), lambda: build(None))
             return eliminate(tableaux, self.transpose).T
 
-        chunk = max(128, self._chunk(self.num_states**2, _CACHE_ENTRIES // 4))
+        chunk = max(128, self._chunk(self.num_states**2, _CACHE_ENTRIES // 32))
         return map_chunks(solve_chunk, self.count, chunk)
 
     def _matrices(self, members: Array) -> Float[Array, "S S B"]:
