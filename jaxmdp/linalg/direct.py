@@ -35,23 +35,20 @@ def solve_directly(equation: Equation, *, is_shared: bool = False) -> PerState:
 
 
 def _in_double_precision(equation: Equation) -> PerState:
-    discount = equation.discount
-
-    def once() -> PerState:
-        """The factorisation is backward stable, which is proof enough until γ is next to 1."""
+    """The factorisation is backward stable, which is proof enough until γ is next to 1."""
+    if not equation.discount.near_one:
         return _factorize(_plain_matrix(equation), equation.transpose)(equation.rhs)
+    # Outside the branches, XLA shares one factorisation between a solve and its derivative.
+    is_delicate = any_in_batch(equation.discount.complement < DELICATE)
+    matrix = lax.cond(is_delicate, _careful_matrix, _plain_matrix, equation)
+    invert = _factorize(matrix, equation.transpose)
+    solution = invert(equation.rhs)
 
     def refined() -> PerState:
-        moves, leaks = moves_and_leaks(equation.chain.matrix(), discount, equation.excluded)
-        is_diagonal = jnp.eye(len(leaks), dtype=bool)
-        diagonal = leaks + jnp.where(is_diagonal, 0, moves).sum(axis=1)
-        invert = _factorize(jnp.where(is_diagonal, diagonal[:, None], -moves), equation.transpose)
         exact = replace(equation, slack=jnp.zeros(()))
-        return refine(exact, lambda residual, _: (invert(residual), jnp.zeros(())))
+        return refine(exact, lambda residual, _: (invert(residual), jnp.zeros(())), solution)
 
-    if not discount.near_one:
-        return once()
-    return lax.cond(any_in_batch(discount.complement < DELICATE), refined, once)
+    return lax.cond(is_delicate, refined, lambda: solution)
 
 
 def _in_single_precision(equation: Equation) -> tuple[PerState, Flag]:
@@ -80,12 +77,22 @@ def _plain_matrix(equation: Equation) -> Matrix:
     return jnp.where(jnp.eye(len(moves), dtype=bool), 1 - moves, -moves)
 
 
+def _careful_matrix(equation: Equation) -> Matrix:
+    """I − γP without its excluded states, and with a diagonal that is free of cancellation."""
+    moves, leaks = moves_and_leaks(equation.chain.matrix(), equation.discount, equation.excluded)
+    is_diagonal = jnp.eye(len(leaks), dtype=bool)
+    diagonal = leaks + jnp.where(is_diagonal, 0, moves).sum(axis=1)
+    return jnp.where(is_diagonal, diagonal[:, None], -moves)
+
+
 def _factorize(matrix: Matrix, transpose: bool) -> Callable[[PerState], PerState]:
     """The function that multiplies by the inverse of `matrix`, or of its transpose."""
     # The transpose is already in LAPACK's layout, and its dominant diagonal needs no row swaps.
     factors, _, order = lax.linalg.lu(matrix.T)
+    by_rows = factors.T  # In this layout it enters a branch without a copy.
 
     def invert(rhs: PerState) -> PerState:
+        factors = by_rows.T
         if transpose:
             half = solve_triangular(factors, take(rhs, order), lower=True, unit_diagonal=True)
             return solve_triangular(factors, half)

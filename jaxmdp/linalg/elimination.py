@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 from jaxmdp.support.fusion import stored
 from jaxmdp.transitions.kernel import combine
 
-_WORTH_UNROLLING = 64
+WORTH_UNROLLING = 64
 """A smaller batch is quicker as a loop, which XLA compiles into a single kernel."""
 
 
@@ -43,7 +43,7 @@ def eliminate(tableau: Float[Array, "rows columns B"], transpose: bool) -> Float
         row = (row / combine(exits, "sum")[None])[None]
         return jnp.where(rows == k, row, tableau[:, 1:] + column[:, None] * row)
 
-    if tableau.shape[-1] >= _WORTH_UNROLLING:
+    if tableau.shape[-1] >= WORTH_UNROLLING:
         for k in range(num_states):
             tableau = stored(clear_first_column(k, tableau))
     else:

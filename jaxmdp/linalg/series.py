@@ -51,7 +51,9 @@ def sum_series(
         def next_term(pair: tuple[PerState, PerState], _: None) -> tuple[tuple, PerState]:
             return (shared.move(pair[0]), pair[0]), pair[0] - pair[1]
 
-        (power, previous), differences = lax.scan(next_term, (state.power, state.previous), length=block)
+        (power, previous), differences = lax.scan(
+            next_term, (state.power, state.previous), length=block
+        )
         exponents = (state.terms + jnp.arange(block + 1, dtype=jnp.int32)).astype(float)
         weights = factors[:, None] * gammas[:, None] ** exponents[None]
         residuals = jnp.abs(weights[:, -1]) * shared.norm(power - previous)
@@ -69,4 +71,6 @@ def sum_series(
     empty = _Sum(jnp.zeros(()), unknown, unknown, seed, jnp.zeros_like(seed), jnp.int32(0))
     end = lax.while_loop(unfinished, add_block, add_block(empty))
     certified = jax.vmap(lambda index, left, size: member(index).certifies(left, size))
-    return end.solutions, certified(members, end.residuals + mismatches, end.sizes) & (complements > 0)
+    return end.solutions, certified(members, end.residuals + mismatches, end.sizes) & (
+        complements > 0
+    )

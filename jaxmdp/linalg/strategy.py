@@ -19,7 +19,7 @@ from jaxmdp.linalg.bicgstab import solve_iteratively
 from jaxmdp.linalg.direct import solve_directly
 from jaxmdp.linalg.discount import DELICATE
 from jaxmdp.linalg.doubling import solve_by_doubling
-from jaxmdp.linalg.elimination import eliminate, tableau
+from jaxmdp.linalg.elimination import WORTH_UNROLLING, eliminate, tableau
 from jaxmdp.linalg.series import sum_series
 from jaxmdp.linalg.system import Equation, System, moves_and_leaks
 from jaxmdp.support.arrays import is_integer, matmul
@@ -30,11 +30,12 @@ from jaxmdp.transitions import Chain, Dense
 from jaxmdp.transitions.kernel import SHORT_AXIS, combine
 
 TINY = 16
-"""Up to this many states elimination beats all else, and up to twice as many it beats LU."""
+"""Up to this many states elimination beats all else, and in a large batch up to twice as many."""
 FACTORABLE = 1024
 """Up to this many states, a sparse chain may be factored in a dense workspace of 8 MB."""
 
-_WORTH_ITERATING = 128
+_WORTH_ITERATING = 256
+_FEWEST_BACKUPS = 25
 _WORTH_A_FULL_BASIS = 40
 _SPARSE_BUDGET = 150
 _CACHE_ENTRIES = 2**17
@@ -68,7 +69,7 @@ def solve_batch(batch: Batch, transpose: bool, tolerance: float, on_cpu: bool) -
         method, axes = _Group.solve_many_rhs, rhs_axes
     elif batch.count(gamma_axes) >= _shortest_sweep(num_states):
         method, axes = _Group.sweep, gamma_axes
-    elif num_states <= 2 * TINY:
+    elif num_states <= 2 * TINY and len(batch) >= WORTH_UNROLLING:
         method, axes = _Group.eliminate, every_axis
     else:
         method, axes = _Group.solve_separately, every_axis
@@ -170,6 +171,10 @@ class _Group:
             chunk = self._chunk(self.num_states * kernel.shape[1], _CACHE_ENTRIES)
             attempt = self._back_up(max(self._budget, 50), max(chunk, 64))
             return self._finish(attempt, self._direct_chunk)
+        if self.num_states < _WORTH_ITERATING:
+            return map_range(
+                lambda index: solve_directly(self.member(index)), self.count, self._direct_chunk
+            )
         if not self.on_cpu and self.count > 1:
             return self._finish(self._back_up(self._budget, self._direct_chunk), self._direct_chunk)
 
@@ -178,8 +183,6 @@ class _Group:
 
         def solve_one(index: Count) -> PerState:
             equation = self.member(index)
-            if self.num_states < _WORTH_ITERATING:
-                return solve_directly(equation)
             x, certified = accelerated_backups(
                 equation, self._budget, stride, self.tasks[index].guess
             )
@@ -194,7 +197,7 @@ class _Group:
         if not self.is_factorable:
             return group.solve_separately()
         budget = self._budget * 8 // (8 + self.count)
-        if budget < _WORTH_ITERATING // 5:
+        if budget < _FEWEST_BACKUPS:
             return map_range(
                 lambda index: solve_directly(group.member(index), is_shared=True), self.count, chunk
             )
@@ -308,9 +311,10 @@ class _Group:
 
     @property
     def _direct_chunk(self) -> int:
-        """On a CPU, batched LU is no faster than a loop, and jaxlib 0.10 can deadlock in it."""
+        """On a CPU one large LU fills the cores, and jaxlib 0.10 can deadlock in a batched one."""
         entries = self.num_states**2 if self.is_factorable else self.tasks.tree.system.kernel.size
-        return 1 if self.on_cpu else max(1, _WORKSPACE_ENTRIES // entries)
+        is_looped = jax.__version_info__ < (0, 11, 2) or self.num_states >= _WORTH_ITERATING
+        return self._chunk(entries, 0 if is_looped else 4 * _CACHE_ENTRIES)
 
     def _chunk(self, entries_each: int, cpu_entries: int) -> int:
         return max(1, (cpu_entries if self.on_cpu else _WORKSPACE_ENTRIES) // entries_each)
