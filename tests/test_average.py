@@ -238,3 +238,10 @@ def test_bad_arguments_are_refused():
         jm.solve_average(hidden_bias(), max_steps=-1)
     with pytest.raises(ValueError, match="mask"):
         jm.average_reward(hidden_bias(), np.full(S, 2))
+
+
+def test_joining_two_classes_has_no_derivative():
+    mdp = jm.MDP(np.eye(2)[[[0, 1], [1, 1]]], [[1, 1], [2, 3]])
+    slopes = jax.grad(lambda policy: jm.average_reward(mdp, policy).gain.sum())(np.eye(2)[[0, 0]])
+    assert np.isnan(slopes).tolist() == [[False, True], [False, False]]
+    assert slopes[1, 1] - slopes[1, 0] == pytest.approx(1)

@@ -84,6 +84,13 @@ def test_undiscounted(mdp):
     )
 
 
+def test_average_reward(mdp):
+    """Every path ends, so the bias is the total reward."""
+    result = jm.average_reward(mdp, POLICY)
+    assert_close(result.bias[1:], np.linalg.solve(np.eye(S - 1) - CHAIN[1:, 1:], PAID[1:]))
+    assert_close(result.distribution, np.eye(S)[0])
+
+
 def test_policy_gradient(mdp):
     expected = np.where(MASK, Q, 0) * RHO[:, None] / (1 - GAMMA)
     assert_close(jax.grad(jm.expected_return, 2)(mdp, GAMMA, jnp.asarray(POLICY)), expected)

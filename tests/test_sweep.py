@@ -60,3 +60,5 @@ def test_errors_name_the_member():
         jm.sweep(two_state(), [0.5, 1.5])
     with pytest.raises(jm.ConvergenceError, match=r"gammas\[1\].*never ends"):
         jm.sweep(two_state(), [0.5, 1])
+    with pytest.raises(jm.ConvergenceError, match=r"gammas\[1\].*never ends"):
+        jm.sweep(jm.MDP(P, R), [0.5, 1], of=lambda *given: jm.solve(*given).actions)

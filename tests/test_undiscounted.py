@@ -152,3 +152,14 @@ def test_soft_control_of_an_episode():
     assert_close(solution.values, [1 - np.log(1 - np.exp(-2)), 0])
     with pytest.raises(jm.ConvergenceError):
         jm.solve(loop_or_end(0.5, 1, terminal=[1]), 1, temperature=1)
+
+
+def test_leaving_a_free_loop_has_no_derivative():
+    """State 0 rests. Any chance of its other action, however small, would earn it 2 in the end."""
+    mdp = jm.MDP(
+        np.eye(3)[[[0, 1], [2, 2], [2, 2]]], [[0, 0], [2, 3], [0, 0]], initial=[0.5, 0.5, 0]
+    )
+    policy, gammas = np.eye(2)[[0, 0, 0]], np.array([0.5, 1])
+    slopes = jax.vmap(jax.grad(jm.expected_return, 2), (None, 0, None))(mdp, gammas, policy)
+    expected = [[[0, 1], [1, 1.5], [0, 0]], [[0, np.nan], [1, 1.5], [0, 0]]]
+    np.testing.assert_allclose(slopes, expected, atol=1e-12)

@@ -10,6 +10,7 @@ from jaxmdp.evaluation.problem import Problem, average, numerical_failure
 from jaxmdp.model import Model
 from jaxmdp.support.arrays import default_float, is_float
 from jaxmdp.support.checks import ConvergenceError, has_failed, poison
+from jaxmdp.support.derivatives import undifferentiable_at
 from jaxmdp.support.summary import summarize
 from jaxmdp.support.types import Input, PerAction, PerState, Policy
 from jaxmdp.support.wide import precisely, widely
@@ -56,6 +57,8 @@ def long_run(problem: Problem) -> AverageReward:
     if is_float(policy):
         policy = jnp.where(model.action_mask | model.terminal[:, None], policy, 0)
     classes = widely(Classes.of, model.kernel, policy)
+    if is_float(policy):
+        policy = undifferentiable_at(classes.exits(model.kernel), policy)
     result = precisely(_long_run, model.kernel, model.parts.rewards, policy, classes, model.initial)
     return poison(result, evaluator.valid & jnp.isfinite(jnp.stack(result)).all())
 

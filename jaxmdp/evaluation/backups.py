@@ -53,6 +53,7 @@ def _read_values(model: Model, values: Input) -> Any:
     require(
         abs(array) < np.inf,
         lambda s: f"values must be finite, but it is {array[s]} at {model.labels.state(s)}.",
+        array,
     )
     return array
 

@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxmdp.linalg import Discount, System, solve
 from jaxmdp.support.arrays import take
-from jaxmdp.support.types import PerState, Policy, StateMask, pytree
+from jaxmdp.support.types import ActionMask, PerState, Policy, StateMask, pytree
 from jaxmdp.transitions import Chain, Kernel
 from jaxmdp.transitions.graph import best_reachable, class_roots, reachable
 
@@ -55,6 +55,14 @@ class Classes:
 
         anchors = is_highest(jnp.where(is_highest(visits), jnp.arange(num_states), -1))
         return cls(recurrent, anchors, labels)
+
+    def exits(self, kernel: Kernel) -> ActionMask:
+        """The actions that leave a class, if there are other classes that they could join it to."""
+        labels = jnp.where(self.recurrent, self.labels, -1)
+        leaves = kernel.fold(
+            lambda p, there, here: (p > 0) & (there != here), labels, labels[:, None], "max"
+        )
+        return leaves & self.recurrent[:, None] & (self.anchors.sum() > 1)
 
     def total(self, amounts: PerState) -> PerState:
         """For each state, the sum of `amounts` over the states with its label."""

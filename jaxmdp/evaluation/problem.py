@@ -1,6 +1,6 @@
 """A model, a γ and a policy: read once at the door of each function, and checked again inside."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -18,7 +18,7 @@ from jaxmdp.support.arrays import default_float, is_integer
 from jaxmdp.support.batch import any_in_batch
 from jaxmdp.support.checks import ConvergenceError, check_count, has_failed, poison
 from jaxmdp.support.types import Flag, Input, PerAction, PerState, Policy, StateMask, pytree, static
-from jaxmdp.transitions.graph import reachable
+from jaxmdp.transitions.graph import can_enter, reachable
 from jaxmdp.transitions.kernel import SHORT_AXIS, combine, over_actions
 
 T = TypeVar("T")
@@ -122,7 +122,17 @@ class Evaluator:
 
     @cached_property
     def system(self) -> System:
-        return System.of(self.model.kernel, self.policy, self.discount, self.model.action_mask)
+        kernel, legal = self.model.kernel, self.model.action_mask
+        system = System.of(kernel, self.policy, self.discount, legal)
+        if (recurrent := system.recurrent) is None or is_integer(self.policy):
+            return system
+        upsets = lax.cond(
+            any_in_batch(self.discount.is_one),
+            lambda: can_enter(lax.stop_gradient(kernel), ~recurrent),
+            lambda: jnp.zeros_like(legal),
+        )
+        upsets |= self.model.parts.rewards != 0
+        return replace(system, exits=recurrent[:, None] & legal & upsets)
 
     @cached_property
     def probabilities(self) -> PerAction:

@@ -42,10 +42,10 @@ def returns(
     lam = as_floats(lam, "lam")
     check_shape(lam, "lam", ())
     valid = steps.pop("valid") & require(
-        (lam >= 0) & (lam <= 1), lambda: f"lam must be between 0 and 1, not {lam}."
+        (lam >= 0) & (lam <= 1), lambda: f"lam must be between 0 and 1, not {lam}.", lam
     )
     if next_values is None:
-        valid &= require(lam == 1, lambda: "lam below 1 needs next_values to bootstrap from.")
+        valid &= require(lam == 1, lambda: "lam below 1 needs next_values to bootstrap from.", lam)
     given = None if valid is True else valid
     first, every = _returns(_Sequence(**steps), read_gamma(gamma), lam, given)
     return _verified(first, every, steps)
@@ -76,8 +76,11 @@ def truncation_horizon(gamma: Input, max_reward: Input, tol: Input) -> Any:
     valid = require(
         (max_reward >= 0) & (max_reward < np.inf),
         lambda: f"max_reward bounds |r|, so it must be finite and not negative, not {max_reward}.",
+        max_reward,
     ) & require(
-        complement > 0, lambda: "At gamma = 1 no horizon bounds what is cut off. Use gamma < 1."
+        complement > 0,
+        lambda: "At gamma = 1 no horizon bounds what is cut off. Use gamma < 1.",
+        complement,
     )
     xp = namespace(discount, max_reward, tol)
 

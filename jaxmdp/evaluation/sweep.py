@@ -20,7 +20,7 @@ from jaxmdp.model.gamma import remembering
 from jaxmdp.model.process import check_model
 from jaxmdp.support.arrays import as_array, as_floats, is_integer, is_staged, is_traced
 from jaxmdp.support.batch import even_parts
-from jaxmdp.support.checks import check_fits, require
+from jaxmdp.support.checks import check_fits, looks_poisoned, require
 from jaxmdp.support.devices import split_rows
 from jaxmdp.support.progress import progress_bar
 from jaxmdp.support.types import Input, pytree, static
@@ -102,7 +102,7 @@ def _call(of: Callable[..., PyTree], model: Model, gamma: Any, policy: Any) -> P
 
 
 def _compute(grid: _Grid) -> tuple[PyTree, Array]:
-    """The results, and where they hold a NaN."""
+    """The results, and the members that seem to have failed."""
     shapes = _whole.eval_shape(grid)
     for leaf in jax.tree.leaves(shapes):
         check_fits(
@@ -134,7 +134,7 @@ def _tile(grid: _Grid, discounts: Discount, policies: Any) -> tuple[PyTree, Arra
     def member(model: Model, discount: Discount, policy: Any) -> tuple[PyTree, Array]:
         with remembering(discount):
             result = _call(grid.of, model, discount.given, policy)
-        return result, jnp.array([jnp.isnan(leaf).any() for leaf in jax.tree.leaves(result)]).any()
+        return result, jnp.array([looks_poisoned(leaf) for leaf in jax.tree.leaves(result)]).any()
 
     along_gammas = jax.vmap(member, (None, 0, None))
 

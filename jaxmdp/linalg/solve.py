@@ -14,7 +14,7 @@ from jaxmdp.linalg.strategy import Task, solve_batch
 from jaxmdp.linalg.system import System
 from jaxmdp.support.arrays import is_float
 from jaxmdp.support.batch import Batch
-from jaxmdp.support.derivatives import is_zero, sparse_jvp
+from jaxmdp.support.derivatives import is_zero, sparse_jvp, undifferentiable_at
 from jaxmdp.support.types import PerState, Scalar
 from jaxmdp.support.wide import bind, wide_primitive
 
@@ -58,6 +58,8 @@ def _jvp(primals: list[Array], tangents: list[Any], **params: Any) -> tuple[list
         policy, legal = task.system.policy, task.system.legal
         if legal is not None and is_float(policy):
             policy = jnp.where(legal, policy, jax.lax.stop_gradient(policy))
+        if task.system.exits is not None:
+            policy = undifferentiable_at(task.system.exits & task.system.discount.is_one, policy)
         chain = task.system.kernel.weighted(policy)
         moved = chain.push(x) if params["routine"].transpose else chain.expect(x)
         return task.system.discount.gamma * moved

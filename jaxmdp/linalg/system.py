@@ -39,6 +39,8 @@ class System:
     recurrent: StateMask | None
     legal: ActionMask | None
     """Where the policy has a derivative. Applied to the policy itself, it could batch it."""
+    exits: ActionMask | None = None
+    """Actions that would upset a recurrent state. At γ = 1 the solution jumps if they are taken."""
 
     @classmethod
     def of(

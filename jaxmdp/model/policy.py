@@ -212,12 +212,14 @@ def policy_from_occupancy(occupancy: Input, *, action_mask: Input = None) -> Per
             f"occupancy is {mass[s, a]} at state {s}, action {a}. "
             "It must be finite and not negative."
         ),
+        mass,
     )
     valid &= require(
         legal | (mass == 0),
         lambda s, a: (
             f"occupancy is {mass[s, a]} at state {s}, action {a}, which action_mask rules out."
         ),
+        mass,
     )
     valid &= require(
         legal.any(axis=1), lambda s: f"action_mask leaves no legal action in state {s}."

@@ -52,6 +52,11 @@ def poison(tree: PyTree, valid: Any) -> PyTree:
     return jax.tree.map(spoil, tree)
 
 
+def looks_poisoned(array: Array) -> Bool[Array, ""]:
+    is_signed = jnp.issubdtype(jnp.result_type(array), jnp.signedinteger)
+    return jnp.any(array == -1 if is_signed else jnp.isnan(array))
+
+
 def has_failed(result: Array) -> bool:
     """Whether `result` is concrete and poisoned, so that its caller should raise."""
     return not isinstance(result, jax.core.Tracer) and bool(np.isnan(np.asarray(result)).any())

@@ -4,9 +4,10 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 from jax.interpreters import ad
-from jaxtyping import Array, PyTree
+from jaxtyping import Array, Bool, Float, PyTree
 
 from jaxmdp.support.arrays import is_float
 
@@ -19,6 +20,11 @@ def with_derivative(value: T, formula: T) -> T:
     Under `jit`, `formula` is dead code unless a derivative is taken.
     """
     return jax.tree.map(lambda a, b: _graft(a, b) if is_float(a) else a, value, formula)
+
+
+def undifferentiable_at(jumps: Bool[Array, "*N"], inputs: Float[Array, "*N"]) -> Float[Array, "*N"]:
+    """`inputs`, with a NaN derivative in each entry whose least change makes a result jump."""
+    return with_derivative(inputs, inputs * jnp.where(jumps, jnp.nan, 1).astype(inputs.dtype))
 
 
 @jax.custom_jvp
