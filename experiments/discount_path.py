@@ -20,7 +20,8 @@ figures = Path("figures" if Path.cwd().name == "experiments" else "experiments/f
 figures.mkdir(parents=True, exist_ok=True)
 
 prizes = {"a": 1, "b": 3, "c": 5}
-world = jm.examples.gridworld(["S.....c", "a##b###"], rewards=prizes, terminal="abc")
+layout = ["S.....c", "a##b###"]
+world = jm.examples.gridworld(layout, rewards=prizes, terminal="abc")
 path = jm.discount_path(world)
 intervals = list(pairwise([0, *path.breakpoints.tolist(), 1]))
 
@@ -47,4 +48,6 @@ for index, ((low, high), policy) in enumerate(zip(intervals, path.policies, stri
     middle = (low + high) / 2
     ax = jm.plot.values(world, jm.values(world, middle, policy), policy, ax=panels[index])
     ax.set(title=f"γ from {low:.3f} to {high:.3f}, with values at {middle:.2f}", xlabel="")
+    for row, column in np.array(world.state_labels)[world.terminal]:
+        ax.text(column, row + 0.36, f"pays {prizes[layout[row][column]]}", ha="center", size=9)
 figure.savefig(figures / "discount_path.png")

@@ -10,11 +10,13 @@ from tests.test_docs import ROOT, python_blocks
 
 WITHOUT_EXTRAS = """
 import sys
-sys.modules.update(dict.fromkeys(["matplotlib", "gymnasium", "pandas"]))
 import jax
 before = dict(jax.config.values)
 import jaxmdp as jm
 assert before.items() <= dict(jax.config.values).items()
+extras = dict.fromkeys(["matplotlib", "gymnasium", "pandas"])
+assert not extras.keys() & sys.modules.keys()
+sys.modules.update(extras)
 grid = jm.examples.gridworld(["SG"])
 for call in (jm.plot.values, jm.to_frame, lambda *_: jm.from_gymnasium(None)):
     try:

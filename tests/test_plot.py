@@ -1,8 +1,5 @@
 """What the pictures hold, read back from their artists."""
 
-import subprocess
-import sys
-from pathlib import Path
 from types import SimpleNamespace
 
 import jax
@@ -139,6 +136,16 @@ def test_occupancy_without_a_grid_is_a_table():
     assert [text.get_text() for text in ax.get_yticklabels()] == ["wait", "cut"]
 
 
+def test_one_state_among_thousands_stays_visible():
+    table = np.zeros((3001, 2))
+    table[1234, 1] = 1
+    ax = jm.plot.occupancy(jm.examples.forest(3001), table)
+    ax.figure.canvas.draw()
+    pixels = np.asarray(ax.figure.canvas.buffer_rgba())[::-1, :, :3]
+    x, y = ax.transData.transform([(1240, 1), (1240, 0), (1300, 1)]).astype(int).T
+    assert_allclose(pixels[y, x] / 255, plt.get_cmap("magma")([1.0, 0, 0])[:, :3], atol=0.01)
+
+
 def test_along_gamma_sorts_and_marks_the_breakpoints_in_range():
     ax = jm.plot.along_gamma([0.9, 0.1, 0.5], [[9, 90], [1, 10], [5, 50]], breakpoints=[0.3, 0.95])
     assert_array_equal(line(ax, "state 1").get_xydata(), [[0.1, 10], [0.5, 50], [0.9, 90]])
@@ -167,6 +174,11 @@ def test_convergence_shows_each_change_under_its_bound():
 
     assert jm.plot.convergence(result, 0.5, label="again", ax=ax) is ax
     assert len(legend(ax)) == 4
+
+
+def test_a_short_history_says_how_much_it_covers():
+    result = jm.Evaluation(np.ones(3), 1e-6, True, 90, np.array([1, 0.5]))
+    assert legend(jm.plot.convergence(result))[0] == "change, first 2 of 90 steps"
 
 
 def test_convergence_of_one_step_at_gamma_zero():
@@ -219,6 +231,8 @@ BATCH = jm.Estimate(np.ones((2, 5)), np.ones((2, 5)), 0.0, 9)
 MISTAKES = {
     r"shape \(5,\), not \(2, 5\)": lambda m: jm.plot.values(m, [ONES, ONES]),
     r"values\[1\] is nan": lambda m: jm.plot.values(m, [0, np.nan, 0, 0, 0]),
+    r"Pass its \.values\.": lambda m: jm.plot.values(m, NO_HISTORY),
+    "pick one entry": lambda m: jm.plot.values(m, ONES, np.ones((2, 5, 4)) / 4),
     "has 6 cells, but the model has 5": lambda m: jm.plot.values(m, ONES, shape=(2, 3)),
     r"must be \(rows, columns\)": lambda m: jm.plot.values(m, ONES, shape=5),
     "have no grid": lambda m: jm.plot.values(m.replace(state_labels=None), ONES),
@@ -246,16 +260,3 @@ def test_a_mistake_is_named_and_leaves_no_figure(world, message):
     with pytest.raises((ValueError, TypeError), match=message):
         MISTAKES[message](world)
     assert not plt.get_fignums()
-
-
-def test_matplotlib_is_needed_only_to_draw():
-    program = """
-import sys
-import jaxmdp as jm
-assert "matplotlib" not in sys.modules
-sys.modules["matplotlib"] = None
-jm.plot.optimization([1, 2])
-"""
-    root = Path(__file__).parents[1]
-    run = subprocess.run([sys.executable, "-c", program], cwd=root, capture_output=True, text=True)
-    assert "jaxmdp[plot]" in run.stderr.splitlines()[-1]

@@ -46,6 +46,8 @@ def convergence(
         check_concrete(gamma, "gamma")
         gamma = float(read_gamma(gamma).given)
     name = label or ("change" if gamma is None else f"γ = {gamma:g}")
+    if len(changes) < evaluation.steps:
+        name += f", first {len(changes):,} of {int(evaluation.steps):,} steps"
 
     ax = axes(ax)
     steps = np.arange(1, len(changes) + 1)
@@ -105,11 +107,11 @@ def estimates(
     return ax
 
 
-def _check_result(result: Any, kind: type, source: str) -> None:
+def _check_result(result: Any, kind: type[Evaluation | Estimate], source: str) -> None:
     if not isinstance(result, kind):
         raise TypeError(f"This draws the result of jaxmdp.{source}, not {type(result).__name__}.")
     check_concrete(result, "The result")
-    if result.values.ndim != 1:  # type: ignore[attr-defined]
+    if result.values.ndim != 1:
         raise ValueError(
             "This result is a batch. Pick a member with jax.tree.map(lambda x: x[i], result)."
         )

@@ -45,10 +45,16 @@ def check_concrete(data: Any, name: str) -> None:
         raise TypeError(f"{name} is traced. Return it from jit, vmap or grad, and plot it outside.")
 
 
-def read_numbers(data: Input, name: str) -> Float[np.ndarray, "..."]:
+def read_numbers(data: Input, name: str, *, may_be_empty: bool = False) -> Float[np.ndarray, "..."]:
     check_concrete(data, name)
+    if hasattr(data, "_fields"):
+        fields = [name] if name in data._fields else data._fields
+        raise TypeError(
+            f"{name} must be an array, not a whole {type(data).__name__}. "
+            f"Pass its .{' or .'.join(fields)}."
+        )
     numbers = as_floats(data, name)
-    if not numbers.size:
+    if not (numbers.size or may_be_empty):
         raise ValueError(f"{name} is empty, so there is nothing to draw.")
     return numbers
 

@@ -1,6 +1,7 @@
 """Families of curves: values along γ, and objectives along the steps of an optimiser."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
+from typing import Any
 
 import numpy as np
 from jaxtyping import Float
@@ -18,7 +19,6 @@ from jaxmdp.plot.canvas import (
     show_legend,
     spread,
 )
-from jaxmdp.support.arrays import as_floats
 from jaxmdp.support.checks import check_shape, require
 from jaxmdp.support.types import Input
 
@@ -26,7 +26,7 @@ _MOST_NAMED = 10
 """The colours of matplotlib's cycle, beyond which a legend would be ambiguous."""
 _MOST_DRAWN = 50
 _BREAKPOINT_GAP = 0.035
-"""The share of the axis that the number over a breakpoint needs."""
+"""The share of the axis that the number on a breakpoint needs."""
 
 
 def along_gamma(
@@ -53,9 +53,9 @@ def along_gamma(
             f"values must have shape ({len(gammas)},) or ({len(gammas)}, S), with a row for each "
             f"gamma, not {table.shape}. From a sweep of policies, pick one policy or one state."
         )
-    changes = np.sort(as_floats(breakpoints, "breakpoints").ravel())
-    for name, numbers in {"gammas": gammas, "breakpoints": changes}.items():
-        _check_discounts(numbers, name)
+    changes = np.sort(read_numbers(breakpoints, "breakpoints", may_be_empty=True).ravel())
+    _check_discounts(gammas, "gammas")
+    _check_discounts(changes, "breakpoints")
     order = np.argsort(gammas)
     curves = table.reshape(len(gammas), -1)[order].T
     names = read_names(labels, len(curves), "curve")
@@ -121,7 +121,10 @@ def _read_runs(history: Input, name: str) -> Float[np.ndarray, "N T"]:
 
 
 def _draw_family(
-    ax: Axes, x: Float[np.ndarray, "T"], curves: Float[np.ndarray, "N T"], names: list | None
+    ax: Axes,
+    x: Float[np.ndarray, "T"],
+    curves: Float[np.ndarray, "N T"],
+    names: list[Hashable] | None,
 ) -> None:
     """A few named curves in a colour each, and any others as one group."""
     if names is None or len(curves) > _MOST_NAMED:
@@ -144,10 +147,13 @@ def _draw_group(
         notes.append(f"{failures:,} " * (len(curves) > 1) + "not finite")
     label = ", ".join(filter(None, [name, *notes]))
 
-    style = {"marker": "o" if len(x) == 1 else "", "linewidth": 1.6 if len(curves) == 1 else 0.8}
-    (first,) = ax.plot(x, shown[0], label=label or None, **style)  # type: ignore[arg-type]
+    style: dict[str, Any] = {
+        "marker": "o" if len(x) == 1 else "",
+        "linewidth": 1.6 if len(curves) == 1 else 0.8,
+    }
+    (first,) = ax.plot(x, shown[0], label=label or None, **style)
     if len(shown) > 1:
-        ax.plot(x, shown[1:].T, color=first.get_color(), alpha=0.6, **style)  # type: ignore[arg-type]
+        ax.plot(x, shown[1:].T, color=first.get_color(), alpha=0.6, **style)
     if len(shown) < len(curves):
         finite = np.where(is_finite, curves, np.nan)
         lowest, highest = np.fmin.reduce(finite), np.fmax.reduce(finite)
@@ -157,18 +163,22 @@ def _draw_group(
 def _mark_breakpoints(ax: Axes, breakpoints: Float[np.ndarray, "B"]) -> None:
     gap, last_numbered = _BREAKPOINT_GAP * np.ptp(ax.get_xlim()), -np.inf
     for gamma in breakpoints:
-        ax.axvline(gamma, color=GUIDE_COLOR, linestyle=":", linewidth=1, label="policy changes")
+        ax.axvline(
+            gamma, color=GUIDE_COLOR, linestyle=":", linewidth=1, zorder=1, label="policy changes"
+        )
         if gamma - last_numbered > gap:
             last_numbered = gamma
             ax.annotate(
                 f"{gamma:.4g}" if gamma < 0.999 else f"{gamma:.7g}",
                 (gamma, 1),
                 xycoords=("data", "axes fraction"),
-                xytext=(0, 3),
+                xytext=(0, -4),
                 textcoords="offset points",
                 rotation=90,
                 ha="center",
-                va="bottom",
+                va="top",
                 size="small",
                 color=GUIDE_COLOR,
+                bbox={"color": ax.get_facecolor(), "pad": 2},
+                zorder=1.5,  # Over its own line, and under the curves.
             )

@@ -1,19 +1,29 @@
 """Heat maps over states, with a policy's arrows."""
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Shaped
 
 from jaxmdp.model import Model
 from jaxmdp.model.policy import read_policy
 from jaxmdp.model.process import check_model, in_default_float
-from jaxmdp.plot.canvas import Axes, axes, check_concrete, matplotlib, name_ticks, read_finite
+from jaxmdp.plot.canvas import (
+    Axes,
+    axes,
+    check_concrete,
+    matplotlib,
+    name_ticks,
+    read_finite,
+    read_numbers,
+)
 from jaxmdp.plot.grid import Cells, Moves, Steps, find_cells, find_steps
 from jaxmdp.support.arrays import is_integer
 from jaxmdp.support.checks import check_shape, require
 from jaxmdp.support.types import Input
+
+_Texts: TypeAlias = Shaped[np.ndarray, "S"]
 
 _WALL_COLOR = "0.7"
 _MOST_NUMBERED = 12
@@ -21,7 +31,11 @@ _MOST_NUMBERED = 12
 _MOST_ARROWS = 32
 """Cells along a side, beyond which only a lattice of them gets arrows."""
 _ARROW_LENGTH = 0.42
-_LEAST_PROBABILITY = 0.02
+_LEAST_PROBABILITY = 0.05
+"""A shorter arrow would be drawn as a dot, like a move that stays put."""
+_MOST_COLUMNS = 200
+"""Of a table of states, so that each is at least a pixel wide."""
+_ONE_AT_A_TIME = "With a horizon or a batch, pick one entry of the first axis."
 
 
 def values(
@@ -43,8 +57,7 @@ def values(
     """
     model = _read_model(model)
     numbers = read_finite(values, "values")
-    hint = "With a horizon or a batch, pick one row."
-    check_shape(numbers, "values", (model.num_states,), hint=hint)
+    check_shape(numbers, "values", (model.num_states,), hint=_ONE_AT_A_TIME)
     grid = _Grid.read(model, find_cells(model, shape), policy, moves)
     return grid.draw(ax, numbers, "value", cmap="viridis")
 
@@ -65,25 +78,41 @@ def occupancy(
     """
     model = _read_model(model)
     mass = read_finite(occupancy, "occupancy")
-    check_shape(mass, "occupancy", (model.num_states,), model.kernel.shape)
+    check_shape(mass, "occupancy", (model.num_states,), model.kernel.shape, hint=_ONE_AT_A_TIME)
     require(
         mass >= -1e-6 * mass.max(),  # Rounding may leave an unvisited state just below zero.
         lambda *index: f"occupancy{list(index)} is {mass[index]}. It must not be negative.",
     )
     table = np.maximum(mass, 0).reshape(model.num_states, -1)
     cells = find_cells(model, shape)
-    grid = None if cells is None and policy is None else _Grid.read(model, cells, policy, moves)
-    shown = table if grid is None else table.sum(axis=1)
-    norm = matplotlib("colors").PowerNorm(0.5, 0, shown.max() or 1)
-    if grid is not None:
-        return grid.draw(ax, shown, "occupancy", cmap="magma", norm=norm)
+    if cells is None and policy is None:
+        return _draw_table(ax, model, table, by_action=mass.ndim == 2)
+    grid, totals = _Grid.read(model, cells, policy, moves), table.sum(axis=1)
+    return grid.draw(ax, totals, "occupancy", **_mass_colors(totals))
 
-    ax = axes(ax, (6.4, min(1.8 + 0.3 * table.shape[1], 4.8)))
-    image = ax.imshow(table.T, aspect="auto", cmap="magma", norm=norm)
+
+def _mass_colors(mass: Float[np.ndarray, "..."]) -> dict[str, Any]:
+    return {"cmap": "magma", "norm": matplotlib("colors").PowerNorm(0.5, 0, mass.max() or 1)}
+
+
+def _draw_table(
+    ax: Axes | None, model: Model, table: Float[np.ndarray, "S A"], *, by_action: bool
+) -> Axes:
+    num_states, num_actions = table.shape
+    # Resampling the image instead would lose a state that holds most of the mass.
+    run = -(-num_states // _MOST_COLUMNS)
+    peaks = np.maximum.reduceat(table, np.arange(0, num_states, run))
+    extent = -0.5, run * len(peaks) - 0.5, num_actions - 0.5, -0.5
+
+    ax = axes(ax, (6.4, min(1.8 + 0.3 * num_actions, 4.8)))
+    image = ax.imshow(
+        peaks.T, aspect="auto", extent=extent, interpolation="nearest", **_mass_colors(peaks)
+    )
     ax.figure.colorbar(image, ax=ax, label="occupancy")
-    ax.set(xlabel="state", yticks=[])
+    pooling = f" (a stripe shows the largest of {run:,})" * (run > 1)
+    ax.set(xlabel=f"state{pooling}", yticks=[])
     name_ticks(ax.xaxis, model.state_labels)
-    if mass.ndim == 2:
+    if by_action:
         ax.set_ylabel("action")
         name_ticks(ax.yaxis, model.action_labels)
     return ax
@@ -110,7 +139,8 @@ class _Grid(NamedTuple):
             )
         if policy is None:
             return cls(model, cells, None)
-        check_concrete(policy, "policy")
+        if (numbers := read_numbers(policy, "policy")).ndim > 2:
+            check_shape(numbers, "policy", model.kernel.shape, hint=_ONE_AT_A_TIME)
         table, _ = read_policy(model, policy)
         if is_integer(table):
             table = table[:, None] == np.arange(model.num_actions)
@@ -152,7 +182,7 @@ class _Grid(NamedTuple):
         picture[tuple((self.cells - self.cells.min(axis=0)).T)] = numbers
         return picture
 
-    def _write(self, ax: Axes, texts: np.ndarray, inks: np.ndarray) -> None:
+    def _write(self, ax: Axes, texts: _Texts, inks: _Texts) -> None:
         starts, ends = np.asarray(self.model.initial) == 1, np.asarray(self.model.terminal)
         notes = np.select([ends, starts], ["end", "start"], "")
         cell_points = 72 / ax.figure.dpi * min(np.divide(ax.bbox.size, self.shape[::-1]))
@@ -165,7 +195,7 @@ class _Grid(NamedTuple):
                 ax.text(column, row - 0.35 * bool(text), note, color=ink, style="italic", **style)
 
     def _point(
-        self, ax: Axes, policy: Float[np.ndarray, "S A"], steps: Steps, inks: np.ndarray
+        self, ax: Axes, policy: Float[np.ndarray, "S A"], steps: Steps, inks: _Texts
     ) -> None:
         stride = -(-max(self.shape) // _MOST_ARROWS)
         offsets = self.cells - self.cells.min(axis=0)
