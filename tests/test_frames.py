@@ -85,6 +85,22 @@ def test_a_swept_estimate_repeats_each_scalar_for_its_own_gamma(forest):
     assert jm.to_frame(forest, estimate, gammas=GAMMAS).loc[0.5, "old"].tolist() == [5, -5, 1, 5]
 
 
+def test_a_discount_path_is_looked_up_by_gamma(forest):
+    actions = np.array([[0, 1, 0], [0, 0, 0]])
+    frame = jm.to_frame(forest, jm.DiscountPath(np.array([0.25]), np.eye(2)[actions], actions))
+    assert frame.index.names == ["gamma", "state"]
+    assert [frame.loc[gamma].loc["007", "actions"] for gamma in (0.0, 0.2, 0.9)] == [
+        "cut",
+        "cut",
+        "wait",
+    ]
+
+
+def test_float32_gammas_are_looked_up_as_written(forest):
+    frame = jm.to_frame(forest, counting(3, 3), gammas=np.float32(GAMMAS))
+    assert frame.loc[(0.9, "young"), "values"] == 6
+
+
 def test_rollouts(forest):
     path = jm.Rollout(np.array([2, 0, 1]), np.array([1, 0, 0]), counting(3))
     frame = jm.to_frame(forest, path)

@@ -1,27 +1,33 @@
 """Results as pandas frames, labelled with a model's states and actions."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import jax
 import numpy as np
+from jaxtyping import Float
 
+from jaxmdp.control.path import DiscountPath
 from jaxmdp.control.solution import Solution
 from jaxmdp.evaluation.rollout import Rollout
 from jaxmdp.model import Model
 from jaxmdp.model.process import check_model
-from jaxmdp.support.arrays import as_array, as_floats, is_integer
+from jaxmdp.support.arrays import as_array, is_integer
 from jaxmdp.support.extras import need
 from jaxmdp.support.types import Input
 
 if TYPE_CHECKING:
     import pandas
 
+_Gammas: TypeAlias = Float[np.ndarray, "G"] | None
+
 _ENDINGS = ("S", "A"), ("S",), ()
 """The axes that an array may end with. Where several fit its shape, the first is taken."""
 
 
 class _Field(NamedTuple):
+    """An array, and the names of its last axes: one of `_ENDINGS`."""
+
     array: np.ndarray
     ending: tuple[str, ...]
 
@@ -37,7 +43,8 @@ def to_frame(
 
     An (S, A) table gets a column for each action. Integer actions, and the states of a rollout,
     are shown by their labels. The scalars of a named result repeat down their column, and its
-    fields that are neither scalars nor given by state, such as a history, are left out.
+    fields that are neither scalars nor given by state, such as a history, are left out. A
+    `DiscountPath` is indexed by its intervals of γ.
 
     Args:
         result: an array, a named tuple such as a `Solution` or a `Rollout`, or a dict of arrays.
@@ -52,15 +59,18 @@ def to_frame(
     """
     pd = need("pandas", "pandas")
     check_model(model)
-    gammas = None if gammas is None else as_floats(gammas, "gammas").ravel()
+    gammas = None if gammas is None else _read_gammas(gammas)
     axes = [axes] if isinstance(axes, str) else axes
     fields = _read_fields(model, result, gammas, axes)
     leading = max((field.leading for field in fields.values()), key=len)
     names = _name_axes(result, leading, gammas) if axes is None else list(axes)
     _check_axes(fields, leading, names, gammas)
 
+    ticks = {} if gammas is None else {"gamma": gammas}
+    if isinstance(result, DiscountPath):
+        ticks[names[0]] = pd.IntervalIndex.from_breaks([0.0, *result.breakpoints, 1], closed="left")
     levels = [
-        pd.Index(gammas if name == "gamma" and gammas is not None else range(size), name=name)
+        pd.Index(ticks.get(name, range(size)), name=name)
         for name, size in zip(names, leading, strict=True)
     ]
     if any(field.ending for field in fields.values()):
@@ -79,8 +89,14 @@ def to_frame(
     return frame.set_axis(pd.Index(list(columns), tupleize_cols=False), axis="columns")
 
 
+def _read_gammas(gammas: Input) -> Float[np.ndarray, "G"]:
+    """As they print, so that a float32 0.9 is found by `.loc[0.9]`."""
+    given = np.asarray(as_array(gammas, "gammas")).ravel()
+    return (given.astype(str) if given.dtype == np.float32 else given).astype(float)
+
+
 def _read_fields(
-    model: Model, result: Any, gammas: np.ndarray | None, axes: Sequence[str] | None
+    model: Model, result: Any, gammas: _Gammas, axes: Sequence[str] | None
 ) -> dict[str, _Field]:
     def by_shape(array: np.ndarray) -> _Field | None:
         for field in (_Field(array, ending) for ending in _ENDINGS):
@@ -146,7 +162,7 @@ def _fits(model: Model, field: _Field) -> bool:
     return field.array.shape[len(field.leading) :] == tuple(map(sizes.get, field.ending))
 
 
-def _misfit(model: Model, subject: str, gammas: np.ndarray | None) -> str:
+def _misfit(model: Model, subject: str, gammas: _Gammas) -> str:
     after = "" if gammas is None else f", after an axis of {len(gammas)} gammas"
     return (
         f"{subject} does not end in an axis of {model.num_states} states, or in that and one of "
@@ -154,8 +170,10 @@ def _misfit(model: Model, subject: str, gammas: np.ndarray | None) -> str:
     )
 
 
-def _name_axes(result: Any, leading: tuple[int, ...], gammas: np.ndarray | None) -> list[str]:
+def _name_axes(result: Any, leading: tuple[int, ...], gammas: _Gammas) -> list[str]:
     """An axis that nothing identifies is named by its position."""
+    if isinstance(result, DiscountPath):
+        return ["gamma"]
     names = [f"axis_{position}" for position in range(len(leading))]
     is_timed = isinstance(result, Rollout) or (
         isinstance(result, Solution) and result.values.ndim > result.error_bound.ndim + 1
@@ -172,7 +190,7 @@ def _name_axes(result: Any, leading: tuple[int, ...], gammas: np.ndarray | None)
 
 
 def _check_axes(
-    fields: dict[str, _Field], leading: tuple[int, ...], names: list[str], gammas: np.ndarray | None
+    fields: dict[str, _Field], leading: tuple[int, ...], names: list[str], gammas: _Gammas
 ) -> None:
     for name, field in fields.items():
         if field.leading != leading[: len(field.leading)] or (
