@@ -104,6 +104,15 @@ def test_bad_traced_parameters_spoil_their_own_member(mdp):
     assert np.isnan(jax.jit(imitate)(np.stack([TARGET, 2 * TARGET]))).tolist() == [False, True]
 
 
+@pytest.mark.parametrize("target", [2 * TARGET, -TARGET, np.eye(5)[0]])
+def test_a_bad_target_under_a_bare_grad_gives_nan(mdp, target):
+    def imitate(target):
+        return objectives.imitation(target, divergence="kl")(mdp, GAMMA, OCCUPANCY)
+
+    value, gradient = jax.value_and_grad(imitate)(target)
+    assert np.isnan(value) and np.isnan(gradient).all()
+
+
 def test_bad_input_is_refused(mdp):
     with pytest.raises(ValueError, match="temperature must be positive"):
         objectives.entropy_regularized(0)

@@ -132,6 +132,15 @@ def test_a_run_can_be_continued_and_recorded(mdp):
         optimize_policy(mdp, GAMMA, steps=1, start=first)
 
 
+def test_where_a_run_pauses_changes_no_digit(float64, monkeypatch):
+    # Large enough for iterative solves, which start from those of the last steps.
+    large, runs = jm.examples.garnet(3000, 2, 3, sparse=True), []
+    for count in (1, 5):
+        monkeypatch.setattr("jaxmdp.optimize.policy._next_count", lambda *_, n=count: n)
+        runs.append(optimize_policy(large, GAMMA, steps=8, optimizer=ADAM))
+    np.testing.assert_array_equal(runs[0].params, runs[1].params)
+
+
 def test_new_numbers_do_not_compile_again(mdp):
     traces = []
 

@@ -37,7 +37,8 @@ class _Course(NamedTuple):
         return jax.tree.map(lambda last, before: 2 * last - before, *self)
 
 
-_Carry = tuple[Position, _Course]
+Carry = tuple[Position, _Course]
+"""All that one step hands to the next, so a run is the same wherever it pauses."""
 
 
 @pytree
@@ -52,28 +53,29 @@ class Ascent:
         position = Position(params, self._optimizer().init(params))
         return _typed_like(position, position)
 
-    @jax.jit(static_argnames="length")
-    def advance(
-        self, position: Position, length: int, count: Count | None = None
-    ) -> tuple[Position, Trace]:
-        """`length` steps, or only the first `count`, so that one program serves any run."""
+    @jax.jit(static_argnames="steps")
+    def run(self, position: Position, steps: int) -> tuple[Position, Trace]:
+        (position, _), trace = lax.scan(
+            lambda carry, _: self._step(carry), self.set_out(position), length=steps
+        )
+        return position, trace
+
+    def set_out(self, position: Position) -> Carry:
         zeros = jnp.zeros(self.landscape.mdp.num_states)
-        start = position, _Course((zeros, zeros), (zeros, zeros))
-        if count is None:
-            (position, _), trace = lax.scan(
-                lambda carry, _: self._step(carry), start, length=length
-            )
-            return position, trace
+        return position, _Course((zeros, zeros), (zeros, zeros))
+
+    @jax.jit(static_argnames="length")
+    def advance(self, carry: Carry, length: int, count: Count) -> tuple[Carry, Trace]:
+        """`count` steps, in a trace padded to `length`, so that one program serves any run."""
         policy = jax.ShapeDtypeStruct(self.landscape.mdp.kernel.shape, jnp.result_type(float))
         blank = Trace(jnp.zeros(()), optax.tree.zeros_like(jax.eval_shape(self._record, policy)))
 
-        def step_or_rest(carry: _Carry, index: Count) -> tuple[_Carry, Trace]:
+        def step_or_rest(carry: Carry, index: Count) -> tuple[Carry, Trace]:
             return lax.cond(index < count, self._step, lambda same: (same, blank), carry)
 
-        (position, _), trace = lax.scan(step_or_rest, start, jnp.arange(length))
-        return position, trace
+        return lax.scan(step_or_rest, carry, jnp.arange(length))
 
-    def _step(self, carry: _Carry) -> tuple[_Carry, Trace]:
+    def _step(self, carry: Carry) -> tuple[Carry, Trace]:
         position, course = carry
         params, state = position
         point = self.landscape.at(params, course.predict())

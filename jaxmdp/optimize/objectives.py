@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from jaxmdp.evaluation.occupancy import check_normalizable
 from jaxmdp.evaluation.problem import Problem
@@ -103,6 +103,7 @@ def _minus_kl(target: Input, mdp: MDP, gamma: Input, occupancy: Input) -> Scalar
             f"target has a zero in {mdp.labels.state(s)}, so KL(occupancy ‖ target) is infinite. "
             'Smooth the target, or use divergence="jensen_shannon".'
         ),
+        about=target,
     )
     # The last two terms keep each entry a divergence when terminal mass is left out.
     terms = x_log_x(mass) - mass * jnp.log(jnp.where(counted, wanted, 1)) - mass + wanted
@@ -119,7 +120,7 @@ def _total(mdp: MDP, gamma: Input, per_step: Scalar) -> Scalar:
     return poison(per_step / discount.checked().complement, ~discount.is_one)
 
 
-def _played(mdp: MDP) -> Any:
+def _played(mdp: MDP) -> Bool[Array | np.ndarray, "S A"]:
     """The pairs that count: legal actions in states that are not terminal."""
     xp = namespace(mdp.parts.legal, mdp.parts.terminal)
     return (xp.asarray(mdp.parts.legal) > 0) & (xp.asarray(mdp.parts.terminal) == 0)[:, None]
@@ -148,6 +149,7 @@ def _check_mass(mass: Any, name: str) -> Any:
     return require(
         (mass >= 0) & (mass < np.inf),
         lambda *i: f"{name}{list(i)} is {mass[i]}. It must be finite and not negative.",
+        about=mass,
     )
 
 
@@ -156,4 +158,5 @@ def _check_distribution(mass: Any, name: str) -> Any:
     return _check_mass(mass, name) & require(
         abs(mass.sum() - 1) <= max(sum_tolerance(mass.size), 1e-4),
         lambda: f"{name} sums to {mass.sum():.6g}, not 1. Divide it by its sum.",
+        about=mass,
     )

@@ -1,5 +1,6 @@
 """Gradient ascent on a function of a policy's occupancy."""
 
+import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -29,9 +30,12 @@ from jaxmdp.support.progress import progress_bar
 from jaxmdp.support.summary import summarize
 from jaxmdp.support.types import Input, PerAction, Scalar
 
-_STAGE_WORK = 2**29
-"""An eager run returns to Python after about this many steps times transitions."""
+_STAGE_SECONDS = 0.5
+"""An eager run returns to Python about this often."""
+_FASTEST_GROWTH = 4
 _LONGEST_STAGE = 256
+_STAGE_WORK = 2**29
+"""The most steps times transitions in a stage, which keeps its padded records small."""
 
 
 class Optimization(NamedTuple):
@@ -100,7 +104,7 @@ def optimize_policy(
     position = _first_position(ascent, params, start)
 
     if is_traced(ascent, position) or is_staged():
-        position, trace = ascent.advance(position, steps)
+        position, trace = ascent.run(position, steps)
     else:
         position, trace = _advance_in_stages(ascent, position, steps)
     final_policy, value, occupancy = _arrive(landscape, position.params)
@@ -181,6 +185,7 @@ def _read_params(landscape: Landscape, params: PyTree) -> PyTree:
             f"params is {logits[s, a]} for {mdp.labels.action(a)} in {mdp.labels.state(s)}. "
             "A logit must be finite, or no gradient could move it."
         ),
+        about=logits,
     )
     return to_device(poison(logits, valid))
 
@@ -188,21 +193,28 @@ def _read_params(landscape: Landscape, params: PyTree) -> PyTree:
 def _advance_in_stages(ascent: Ascent, position: Position, steps: int) -> tuple[Position, Trace]:
     """Return to Python now and then, to show progress and to let an interrupt through."""
     length = int(np.clip(_STAGE_WORK // ascent.landscape.mdp.kernel.size, 1, _LONGEST_STAGE))
-    traces = []
+    carry, done, count, traces = ascent.set_out(position), 0, min(1, steps), []
     with progress_bar("optimize_policy", steps) as bar:
-        for done in range(0, max(steps, 1), length):
-            count = min(length, steps - done)
-            reached, trace = ascent.advance(position, length, count)
-            if is_traced(reached, trace):
+        while True:
+            began = time.perf_counter()
+            carry, trace = ascent.advance(carry, length, count)
+            if is_traced(carry, trace):
                 # A function closed over a tracer, as an optimiser does over a traced rate.
-                return ascent.advance(position, steps)
-            position = reached
-            traces.append(jax.tree.map(lambda leaf, n=count: np.asarray(leaf)[:n], trace))
-            if count == 0 or has_failed(traces[-1].history):
+                return ascent.run(position, steps)
+            traces.append(jax.tree.map(lambda leaf, n=count: np.asarray(leaf)[:n].copy(), trace))
+            done += count
+            if done == steps or has_failed(traces[-1].history):
                 break
             bar.set_postfix_str(f"objective {traces[-1].history[-1]:.6g}", refresh=False)
             bar.update(count)
-    return position, jax.device_put(jax.tree.map(lambda *parts: np.concatenate(parts), *traces))
+            count = min(_next_count(count, time.perf_counter() - began), length, steps - done)
+    return carry[0], jax.device_put(jax.tree.map(lambda *parts: np.concatenate(parts), *traces))
+
+
+def _next_count(count: int, seconds: float) -> int:
+    """By the clock, since a step's cost depends on how fast the chain mixes, not only its size."""
+    growth = _STAGE_SECONDS / max(seconds, _STAGE_SECONDS / _FASTEST_GROWTH)
+    return max(1, int(count * growth))
 
 
 @jax.jit
