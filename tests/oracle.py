@@ -25,6 +25,15 @@ def random_mdp(seed, num_states=5, num_actions=3, branching=3):
     return transitions, rewards, random.dirichlet(np.ones(num_actions), num_states)
 
 
+def dense(mdp):
+    """P[s, a, s'] of a dense model, or of a table with no overflow."""
+    stored = mdp.transitions
+    if not hasattr(stored, "next_states"):
+        return np.asarray(stored)
+    successors = np.eye(mdp.num_states)[stored.next_states]
+    return np.einsum("sak,sakn->san", stored.probabilities, successors)
+
+
 def chain(transitions, rewards, policy):
     return (policy[..., None] * transitions).sum(axis=1), (policy * rewards).sum(axis=1)
 

@@ -7,18 +7,8 @@ import numpy as np
 import pytest
 import scipy.stats
 
-import jaxmdp as jm
 from jaxmdp import examples
-from tests.oracle import assert_close
-
-
-def dense(mdp):
-    """P[s, a, s'] of a dense model, or of a table with no overflow."""
-    if not isinstance(sparse := mdp.transitions, jm.Sparse):
-        return np.asarray(mdp.transitions)
-    return np.einsum(
-        "sak,sakn->san", sparse.probabilities, np.eye(mdp.num_states)[sparse.next_states]
-    )
+from tests.oracle import assert_close, dense
 
 
 @pytest.mark.parametrize("sparse", [True, False])

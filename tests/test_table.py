@@ -29,14 +29,6 @@ def build(frame, **options):
     return jm.from_table(*(frame[name] for name in frame), **options)
 
 
-def dense(mdp):
-    """P[s, a, s'] of a table with no overflow."""
-    sparse = mdp.transitions
-    return np.einsum(
-        "sak,sakn->san", sparse.probabilities, np.eye(mdp.num_states)[sparse.next_states]
-    )
-
-
 @pytest.mark.parametrize(
     "convert",
     [
@@ -57,7 +49,11 @@ def test_every_form_of_column_gives_the_same_model(convert):
     assert {type(label) for label in mdp.state_labels} == {str}
     assert mdp.action_mask.tolist() == [[False, True], [True, True], [True, True]]
     assert mdp.rewards.tolist() == [[0, 2.5], [0, 0], [-3, -2]]
-    assert dense(mdp)[[0, 2, 2], [1, 0, 1]].tolist() == [[0.75, 0, 0.25], [1, 0, 0], [0, 0.5, 0.5]]
+    assert oracle.dense(mdp)[[0, 2, 2], [1, 0, 1]].tolist() == [
+        [0.75, 0, 0.25],
+        [1, 0, 0],
+        [0, 0.5, 0.5],
+    ]
     assert (mdp.terminal.tolist(), mdp.initial.tolist()) == ([False, True, False], [0.5, 0, 0.5])
 
 
@@ -68,7 +64,7 @@ def test_integer_labels_keep_their_numbers(dtype):
     columns = (pd.Series(column).astype(dtype) for column in (state, action, next_state))
     mdp = jm.from_table(*columns, transitions[state, action, next_state], rewards[state, action])
     assert repr(mdp.state_labels) == repr(tuple(range(12)))
-    oracle.assert_close(dense(mdp), transitions)
+    oracle.assert_close(oracle.dense(mdp), transitions)
     oracle.assert_close(mdp.rewards, rewards)
 
 

@@ -60,6 +60,7 @@ class Curves:
         cycles = moves[:, self.is_anchor] @ visits + anchors
         occupancies = cycles / cycles.sum(axis=2, keepdims=True)
 
+        # The second column repeats each sum on magnitudes, which gives the scales.
         paid = np.stack([self.paid, np.abs(self.paid)], axis=1)
         early, rates = visits @ paid, occupancies @ paid
         shifts, shift_sizes = self._shifts(arrivals / complement, visits.sum(axis=2, keepdims=True))
@@ -96,6 +97,7 @@ class Curves:
         shifts: Float[np.ndarray, "R C"],
         occupancies: Float[np.ndarray, "C S"],
     ) -> Float[np.ndarray, "R"]:
+        """At one γ: the effect of errors in the first step, and in each extra visit after it."""
         gaps = np.abs(values - values[:, None])
         gaps = gamma * np.where(gaps > _VALUE_ROUNDING * np.abs(values), gaps, 0)
         each_step = np.abs(self.paid) + (self.chain * gaps).sum(axis=1)

@@ -44,6 +44,7 @@ class Panel:
         self._scales = np.where(is_visible, scales, np.inf)
         self._series = _TO_SERIES @ (advantages / self._scales)
         self._sensitivities = sensitivities / self._scales
+        # An advantage that underflows at one end and matters at the other needs a narrower panel.
         self._is_hiding = (legal & ~is_visible & (scales.max(axis=0) > _FAR_FROM_UNDERFLOW)).any()
         self._tails = np.abs(self._series[-3:]).max(axis=0)
         self._noise = _ROUNDING + 2 * self._tails
@@ -58,6 +59,7 @@ class Panel:
         return bool(np.abs(self._series[2 * _DEGREE // 3 :]).max() <= _ROUNDING)
 
     def first_switch(self) -> Switch | None:
+        # No Chebyshev polynomial exceeds 1, so most actions are ruled out without finding roots.
         ceilings = self._series[0] + np.abs(self._series[1:]).sum(axis=0)
         if (chebyshev.chebval(-1, self._series) > self._noise).any():
             x, root = -1.0, -1.0
@@ -74,6 +76,7 @@ class Panel:
     def ties(self, until: float, tol: float) -> Bool[np.ndarray, "R"]:
         """The actions no worse than the policy's up to `until`, for inputs within `tol`."""
         points = (_NODES + 1) * (until - self.start) / self.width - 1
+        # Sensitivities span many orders of magnitude, so they are interpolated geometrically.
         after = np.searchsorted(_NODES, points).clip(1, _DEGREE)
         share = ((points - _NODES[after - 1]) / np.diff(_NODES)[after - 1]).clip(0, 1)[:, None]
         reach = self._sensitivities[after - 1] ** (1 - share) * self._sensitivities[after] ** share

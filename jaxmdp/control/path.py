@@ -27,7 +27,9 @@ MAX_ENTRIES = 2**22
 _FIRST_LOGIT, _LAST_LOGIT = -70.0, 230.0
 """γ from 1e-30 to 1 − 1e-99."""
 _NARROWEST, _WIDEST = 2.0**-10, 32.0
+"""The widths of a panel, in logits."""
 _SWITCHES_PER_PAIR = 100
+"""More switches than this for each state and action mean that rounding has made a cycle."""
 
 
 class DiscountPath(NamedTuple):
@@ -83,6 +85,7 @@ def discount_path(mdp: MDP, *, tol: float | None = None) -> DiscountPath:
         legal, transitions = np.asarray(model.action_mask), np.array(_as_dense(model.kernel), float)
     transitions /= transitions.sum(axis=2, keepdims=True)
     rewards = np.asarray(model.rewards, float)
+    # Scaling by a power of two moves no breakpoint, and keeps every sum far from overflow.
     rewards = np.ldexp(rewards, -np.frexp(np.abs(rewards).max())[1])
 
     with np.errstate(under="ignore"):
@@ -136,7 +139,7 @@ def _follow(
             curves, switch = Curves(transitions, rewards, piece.actions), None
             while switch is None and logit < _LAST_LOGIT:
                 panel = _fit(curves, legal, logit, width)
-                width = min(panel.width * (1 + panel.could_be_wider), _WIDEST)
+                width = min(panel.width * (2 if panel.could_be_wider else 1), _WIDEST)
                 switch = panel.first_switch()
                 logit = panel.start + panel.width if switch is None else switch.logit
                 if logit > panel.start:
@@ -154,6 +157,7 @@ def _follow(
 
 
 def _fit(curves: Curves, legal: Bool[np.ndarray, "S A"], start: float, width: float) -> Panel:
+    """The widest accurate panel from `start`, up to `width`."""
     while width >= _NARROWEST:
         if (panel := Panel(curves, legal.ravel(), start, width)).is_accurate:
             return panel

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 
 import numpy as np
+from jaxtyping import Shaped
 
 from jaxmdp.model import MDP, Sparse
 from jaxmdp.support.checks import check_fits
@@ -57,16 +58,13 @@ def gridworld(
     arrivals: Input
     if sparse:
         transitions = Sparse(next_states, probabilities)
-        arrivals = Sparse(
-            next_states, np.where(is_terminal[:, None, None], 0, on_arrival[next_states])
-        )
+        paid = np.where(is_terminal[:, None, None], 0, on_arrival[next_states])
+        arrivals = Sparse(next_states, paid)
     else:
         shape = len(states), len(MOVES), len(states)
         check_fits("The transitions", shape, 8, "Pass sparse=True.")
-        transitions, arrivals = (
-            np.zeros(shape),
-            np.broadcast_to(np.outer(~is_terminal, on_arrival)[:, None], shape),
-        )
+        transitions = np.zeros(shape)
+        arrivals = np.broadcast_to(np.outer(~is_terminal, on_arrival)[:, None], shape)
         rows = states[:, None, None], np.arange(len(MOVES))[:, None]
         np.add.at(transitions, (*rows, next_states), probabilities)
     return MDP(
@@ -79,7 +77,9 @@ def gridworld(
     )
 
 
-def _read_layout(layout: str | Iterable[str], known: set[str]) -> np.ndarray:
+def _read_layout(
+    layout: str | Iterable[str], known: set[str]
+) -> Shaped[np.ndarray, "rows columns"]:
     lines = layout.splitlines() if isinstance(layout, str) else layout
     rows = [row for line in lines if (row := "".join(line.split()))]
     for number, row in enumerate(rows):

@@ -5,7 +5,7 @@ from itertools import islice
 from typing import Any
 
 import numpy as np
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 
 from jaxmdp.interop.columns import Columns, Numbering
 from jaxmdp.model import MDP
@@ -83,7 +83,7 @@ def from_table(
 
 
 def _check_complete(
-    counts: np.ndarray,
+    counts: Int[np.ndarray, "S A"],
     totals: Float[np.ndarray, "S A"],
     is_terminal: Bool[np.ndarray, "S"],
     labels: Labels,

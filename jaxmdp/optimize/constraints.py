@@ -8,11 +8,11 @@ optimal. So transitions are never copied, however they are stored.
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from jaxmdp.control.solve import solve
 from jaxmdp.evaluation.occupancy import occupancy
@@ -27,9 +27,15 @@ from jaxmdp.support.progress import progress_bar
 from jaxmdp.support.summary import summarize
 from jaxmdp.support.types import Input, PerAction, Scalar
 
+_Actions: TypeAlias = Int[np.ndarray, "S"]
+_Table: TypeAlias = Float[np.ndarray, "S A"]
+_Tables: TypeAlias = Float[np.ndarray, "1+C S A"]
+"""The rewards, and then each cost."""
+
 _GAP = 1e-9
 """The search ends when no policy gains more than this, relative to the size of the totals."""
 _AGREEMENT = 1e-6
+"""How closely the final policy must reproduce the totals of its mixture."""
 _ALMOST_ONE = 1 - 1e-8
 _MOST_POLICIES = 5000
 
@@ -85,7 +91,9 @@ def solve_constrained(mdp: MDP, gamma: Input, costs: Input, budgets: Input) -> C
     return ConstrainedSolution(*to_device((policy, totals[0], totals[1:], multipliers, mass)))
 
 
-def _read_constraints(mdp: MDP, costs: Input, budgets: Input) -> tuple[np.ndarray, PerCost]:
+def _read_constraints(
+    mdp: MDP, costs: Input, budgets: Input
+) -> tuple[Float[np.ndarray, "C S A"], PerCost]:
     costs, budgets = as_floats(costs, "costs"), np.atleast_1d(as_floats(budgets, "budgets"))
     check_shape(budgets, "budgets", budgets.shape[:1])
     hint = "That is one (S, A) table for each budget."
@@ -105,11 +113,11 @@ def _read_constraints(mdp: MDP, costs: Input, budgets: Input) -> tuple[np.ndarra
     return costs, budgets
 
 
-def _paying(mdp: MDP, rewards: np.ndarray) -> MDP:
+def _paying(mdp: MDP, rewards: _Table) -> MDP:
     return mdp.of(mdp.parts._replace(rewards=to_device(rewards), payoffs=None), mdp.labels)
 
 
-def _visits(mdp: MDP, gamma: float, policy: Input, tables: np.ndarray) -> np.ndarray:
+def _visits(mdp: MDP, gamma: float, policy: Input, tables: _Tables) -> _Table:
     # At γ = 1, a state where the process rests is an end only if it neither pays nor costs.
     counted = _paying(mdp, np.abs(tables).sum(axis=0))
     return np.asarray(occupancy(counted, gamma, policy, normalize=False))
@@ -121,11 +129,11 @@ class _Search:
 
     mdp: MDP
     gamma: float
-    tables: Float[np.ndarray, "1+C S A"]
+    tables: _Tables
     budgets: PerCost
     bar: Any
-    policies: list[np.ndarray] = field(default_factory=list)
-    totals: list[np.ndarray] = field(default_factory=list)
+    policies: list[_Actions] = field(default_factory=list)
+    totals: list[Float[np.ndarray, "1+C"]] = field(default_factory=list)
     scales: Float[np.ndarray, "1+C"] = field(init=False)
 
     def __post_init__(self) -> None:
@@ -135,19 +143,19 @@ class _Search:
         fallback = np.abs(self.tables).max(axis=(1, 2))
         self.scales = np.where(scales > 0, scales, np.where(fallback > 0, fallback, 1))
 
-    def meet_budgets(self, rounding: float, names: np.ndarray) -> None:
+    def meet_budgets(self, rounding: float, positions: Int[np.ndarray, "C"]) -> None:
         """Find a mixture within the budgets, which are stretched if they miss only by rounding."""
         mixture = self._generate(0, lambda: thriftiest(self._excess()))
         spent = mixture.weights @ np.array(self.totals)[:, 1:]
         if (spent - self.budgets > rounding * np.abs(self.budgets) + _GAP * self.scales[1:]).any():
-            raise self._infeasible(spent, names)
+            raise self._infeasible(spent, positions)
         self.budgets = np.maximum(self.budgets, spent)
 
-    def maximize(self) -> tuple[np.ndarray, PerCost]:
+    def maximize(self) -> tuple[_Table, PerCost]:
         """The optimal policy and the multipliers."""
         mixture = self._generate(1, lambda: richest(self._scaled()[:, 0], self._excess()))
         mixed = sum(
-            mixture.weights[i] * self._visits(self.policies[i])[0]
+            mixture.weights[i] * self._visits_of(self.policies[i])[0]
             for i in np.flatnonzero(mixture.weights)
         )
         policy = np.asarray(policy_from_occupancy(mixed, action_mask=self.mdp.action_mask))
@@ -179,13 +187,13 @@ class _Search:
         """Add the best policy for the tables so weighted. Give its totals' sizes, 0 if endless."""
         priced = _paying(self.mdp, np.tensordot(weights, self.tables, 1))
         actions, _ = self._at_gamma(lambda gamma: np.asarray(solve(priced, gamma).actions))
-        visits, ends = self._visits(actions)
+        visits, ends = self._visits_of(actions)
         self.policies.append(actions)
         self.totals.append(np.tensordot(self.tables, visits))
         self.bar.update()
         return np.tensordot(np.abs(self.tables), visits) * ends
 
-    def _visits(self, actions: np.ndarray) -> tuple[np.ndarray, bool]:
+    def _visits_of(self, actions: _Actions) -> tuple[_Table, bool]:
         return self._at_gamma(lambda gamma: _visits(self.mdp, gamma, actions, self.tables))
 
     def _at_gamma(self, function: Callable[[float], np.ndarray]) -> tuple[np.ndarray, bool]:
@@ -207,16 +215,16 @@ class _Search:
     def _excess(self) -> Float[np.ndarray, "N C"]:
         return self._scaled()[:, 1:] - self.budgets / self.scales[1:]
 
-    def _infeasible(self, nearest: PerCost, names: np.ndarray) -> ValueError:
+    def _infeasible(self, nearest: PerCost, positions: Int[np.ndarray, "C"]) -> ValueError:
         least = np.min(self.totals, axis=0)[1:]
         if (least > self.budgets).any():
             c = ((least - self.budgets) / self.scales[1:]).argmax()
             return ValueError(
-                f"The budgets cannot be met: budgets[{names[c]}] is {self.budgets[c]:.8g}, but the "
-                f"least that any policy spends of costs[{names[c]}] is {least[c]:.8g}."
+                f"The budgets cannot be met: budgets[{positions[c]}] is {self.budgets[c]:.8g}, "
+                f"but the least that any policy spends of costs[{positions[c]}] is {least[c]:.8g}."
             )
         reached = ", ".join(f"{cost:.8g}" for cost in nearest)
         return ValueError(
             f"The budgets cannot be met together, though each can alone. For costs "
-            f"{names.tolist()}, the nearest totals that a policy reaches are [{reached}]."
+            f"{positions.tolist()}, the nearest totals that a policy reaches are [{reached}]."
         )

@@ -27,6 +27,7 @@ def richest(returns: Float[np.ndarray, "N"], excess: Float[np.ndarray, "N C"]) -
 def thriftiest(excess: Float[np.ndarray, "N C"]) -> Mixture:
     """The mixture whose largest excess over a budget is least."""
     count, num_costs = excess.shape
+    # The excess itself is one more variable, the last, which has no share in the mixture.
     is_overrun = np.append(np.zeros(count), 1)
     weights, prices = _minimize(
         is_overrun, np.vstack([excess, -np.ones(num_costs)]), 1 - is_overrun
@@ -34,7 +35,9 @@ def thriftiest(excess: Float[np.ndarray, "N C"]) -> Mixture:
     return Mixture(weights[:-1], prices)
 
 
-def _minimize(losses: np.ndarray, excess: np.ndarray, shares: np.ndarray) -> Mixture:
+def _minimize(
+    losses: Float[np.ndarray, "N"], excess: Float[np.ndarray, "N C"], shares: Float[np.ndarray, "N"]
+) -> Mixture:
     """min losses · x over x ≥ 0, with excessᵀ x ≤ 0 and shares · x = 1."""
     # At γ = 1, the totals of a policy that never ends dwarf the others.
     sizes = np.abs(np.column_stack([losses, excess])).max(axis=1, initial=1)
