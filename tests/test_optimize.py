@@ -155,7 +155,7 @@ def test_new_numbers_do_not_compile_again(mdp):
     first = run(mdp, GAMMA, 0.1, 5)
     traces.clear()
     run(mdp.replace(rewards=-REWARDS), 0.5, 0.2, 600, first)
-    assert not traces
+    assert len(traces) == 1  # One look for a change. Compiling would trace it again.
 
 
 def test_a_batch_of_gammas_and_rates_with_bad_members(mdp):
@@ -212,3 +212,10 @@ def test_an_objective_that_stops_being_finite_is_reported(mdp):
 def test_bad_input_is_refused(mdp, options, error, message):
     with pytest.raises(error, match=message):
         optimize_policy(mdp, **{"gamma": GAMMA, "steps": 1, **options})
+
+
+def test_natural_gradients_are_refused_for_lbfgs():
+    with pytest.raises(ValueError, match="true gradients"):
+        jm.optimize_policy(
+            jm.MDP([[[1.0]]], [1]), 0.5, steps=1, optimizer=optax.lbfgs(), natural=True
+        )

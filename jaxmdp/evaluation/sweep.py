@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -23,12 +24,15 @@ from jaxmdp.support.batch import even_parts
 from jaxmdp.support.checks import check_fits, looks_poisoned, require
 from jaxmdp.support.devices import split_rows
 from jaxmdp.support.progress import progress_bar
+from jaxmdp.support.snapshot import current
 from jaxmdp.support.types import Input, pytree, static
 
 _TILE_ENTRIES = 2**25
 """Bounds the workspace: the most values that one tile computes."""
 _TILE_WORK = 2**31
 """Keeps a tile to about a second, so that an eager sweep can show progress and be interrupted."""
+_PASSES_PER_SEARCH = 512
+"""A sweep of an MDP without policies searches for one at each γ, and those share little."""
 
 
 def sweep(
@@ -63,6 +67,10 @@ def sweep(
         policies = policies if isinstance(policies, jax.Array) else as_array(policies, "policies")
         has_policy_axis = _is_batch(policies, model)
         policies = policies if has_policy_axis else policies[None]
+    example = jax.tree.map(
+        lambda stack: jax.ShapeDtypeStruct(stack.shape[1:], jnp.result_type(stack)), policies
+    )
+    of = current(of, _member, model, Discount(0.5, 0.5, near_one), example)  # type: ignore[arg-type]
     grid = _Grid(model, Discount(gammas, 1 - gammas, near_one), policies, of, mesh, has_policy_axis)
 
     results, failed = _compute(grid)
@@ -92,13 +100,24 @@ class _Grid:
     @property
     def tile_shape(self) -> tuple[int, int]:
         kernel, devices = self.model.kernel, 1 if self.mesh is None else self.mesh.size
-        gammas = even_parts(self.shape[1], _TILE_ENTRIES // kernel.shape[0])[1]
+        most = _TILE_ENTRIES // kernel.shape[0]
+        if self.policies is None and self.model.has_actions:
+            most = min(most, devices * _TILE_WORK // (_PASSES_PER_SEARCH * kernel.size))
+        gammas = even_parts(self.shape[1], most)[1]
         members = min(_TILE_ENTRIES // math.prod(kernel.shape), _TILE_WORK // kernel.size)
         return even_parts(self.shape[0], devices * max(1, members // max(gammas, 1)))[1], gammas
 
 
 def _call(of: Callable[..., PyTree], model: Model, gamma: Any, policy: Any) -> PyTree:
     return of(model, gamma) if policy is None else of(model, gamma, policy)
+
+
+def _member(
+    of: Callable[..., PyTree], model: Model, discount: Discount, policy: Any
+) -> tuple[PyTree, Array]:
+    with remembering(discount):
+        result = _call(of, model, discount.given, policy)
+    return result, jnp.array([looks_poisoned(leaf) for leaf in jax.tree.leaves(result)]).any()
 
 
 def _compute(grid: _Grid) -> tuple[PyTree, Array]:
@@ -131,12 +150,7 @@ def _compute(grid: _Grid) -> tuple[PyTree, Array]:
 
 
 def _tile(grid: _Grid, discounts: Discount, policies: Any) -> tuple[PyTree, Array]:
-    def member(model: Model, discount: Discount, policy: Any) -> tuple[PyTree, Array]:
-        with remembering(discount):
-            result = _call(grid.of, model, discount.given, policy)
-        return result, jnp.array([looks_poisoned(leaf) for leaf in jax.tree.leaves(result)]).any()
-
-    along_gammas = jax.vmap(member, (None, 0, None))
+    along_gammas = jax.vmap(partial(_member, grid.of), (None, 0, None))
 
     def by_policy(policies: Any, shared: tuple[Model, Discount]) -> PyTree:
         return jax.vmap(along_gammas, (None, None, 0))(*shared, policies)

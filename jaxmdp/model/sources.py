@@ -4,11 +4,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
-from jaxtyping import PyTree
+from jaxtyping import Array, PyTree
 
 from jaxmdp.model.storage import pack_entries
-from jaxmdp.support.arrays import as_array, as_floats, default_float, is_integer, namespace
+from jaxmdp.support.arrays import (
+    as_array,
+    as_floats,
+    cast_floats,
+    default_float,
+    is_integer,
+    namespace,
+)
 from jaxmdp.support.checks import check_count, check_fits, check_shape, require
+from jaxmdp.support.snapshot import frozen
 from jaxmdp.support.types import Input
 from jaxmdp.transitions import Function, Step, Storage, Table
 from jaxmdp.transitions.table import Payoffs
@@ -22,8 +30,17 @@ def read_function(step: Step, sizes: tuple[int, int, int], params: PyTree) -> Fu
         check_count(n, name, 1) for n, name in zip(sizes, names, strict=True)
     )
     check_fits("The rewards", (states, actions), 8, "Use fewer states or actions.")
-    params = jax.tree.map(jnp.array, params)
-    return Function(params, None, None, step, (states, actions, outcomes), default_float())
+    params, index = cast_floats(jax.tree.map(jnp.array, params), default_float()), np.int32(0)
+    fixed = frozen(step, params, index, index, index)
+    return Function(
+        (fixed, params), None, None, _call, (states, actions, outcomes), default_float()
+    )
+
+
+def _call(step_and_params: tuple[Step, PyTree], *indices: Array) -> tuple:
+    """The step goes among the parameters, because it may have closed over tracers."""
+    step, params = step_and_params
+    return step(params, *(index.astype(jnp.int32) for index in indices))
 
 
 def should_tabulate(kernel: Function, wish: bool | None) -> bool:

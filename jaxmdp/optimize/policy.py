@@ -17,7 +17,15 @@ from jaxmdp.model.process import check_model, in_default_float
 from jaxmdp.optimize.ascent import Ascent, Position, Trace
 from jaxmdp.optimize.landscape import Landscape
 from jaxmdp.optimize.objectives import Objective, expected_return
-from jaxmdp.support.arrays import as_floats, is_float, is_staged, is_traced, namespace, to_device
+from jaxmdp.support.arrays import (
+    as_floats,
+    default_float,
+    is_float,
+    is_staged,
+    is_traced,
+    namespace,
+    to_device,
+)
 from jaxmdp.support.checks import (
     ConvergenceError,
     check_count,
@@ -27,6 +35,7 @@ from jaxmdp.support.checks import (
     require,
 )
 from jaxmdp.support.progress import progress_bar
+from jaxmdp.support.snapshot import current
 from jaxmdp.support.summary import summarize
 from jaxmdp.support.types import Input, PerAction, Scalar
 
@@ -97,10 +106,13 @@ def optimize_policy(
             "Use a gamma just below it, or jaxmdp.solve for the best total reward."
         )
     _check_method(optimizer, natural, policy)
-    objective = _as_pytree(expected_return if objective is None else objective, "objective")
     mdp = in_default_float(mdp)
-    landscape = Landscape(mdp, discount, objective, _as_pytree(policy, "policy"))
-    ascent = Ascent(landscape, _as_pytree(record, "record"), optimizer, bool(natural))
+    params = _first_params(mdp, policy, params, start)
+    table = jax.ShapeDtypeStruct(mdp.kernel.shape, default_float())
+    objective = expected_return if objective is None else objective
+    objective = _as_pytree(objective, "objective", mdp, 0.5, table)
+    landscape = Landscape(mdp, discount, objective, _as_pytree(policy, "policy", params))
+    ascent = Ascent(landscape, _as_pytree(record, "record", table), optimizer, bool(natural))
     position = _first_position(ascent, params, start)
 
     if is_traced(ascent, position) or is_staged():
@@ -135,21 +147,43 @@ def _check_method(optimizer: Any, natural: bool, policy: Any) -> None:
             "natural=True has a closed form only for a table of logits. Leave out policy, or use "
             "an optimiser that estimates curvature, such as optax.lbfgs()."
         )
+    if natural and optimizer is not None and _estimates_curvature(optimizer):
+        raise ValueError(
+            "L-BFGS estimates curvature from true gradients, so natural ones would lead it "
+            "downhill. Leave out natural=True, or use it with optax.sgd."
+        )
+    if policy is not None and not callable(policy):
+        raise TypeError(
+            f"policy must be a function, not {type(policy).__name__}. "
+            "To begin from given logits, pass them as params."
+        )
 
 
-def _as_pytree(function: Any, name: str) -> Any:
+def _estimates_curvature(optimizer: optax.GradientTransformation) -> bool:
+    def is_lbfgs(node: Any) -> bool:
+        return isinstance(node, optax.ScaleByLBFGSState)
+
+    state = jax.eval_shape(optimizer.init, np.zeros((1, 1), default_float()))
+    return any(map(is_lbfgs, jax.tree.leaves(state, is_leaf=is_lbfgs)))
+
+
+def _as_pytree(function: Any, name: str, *examples: PyTree) -> Any:
     """`function` as an argument for `jit`. The arrays of a `Partial` are traced, not compiled."""
-    if function is None or isinstance(function, Partial):
-        return function
+    if function is None:
+        return None
     if not callable(function):
-        hint = " To begin from given logits, pass them as params." * (name == "policy")
-        raise TypeError(f"{name} must be a function, not {type(function).__name__}.{hint}")
-    return Partial(function)
+        raise TypeError(f"{name} must be a function, not {type(function).__name__}.")
+    given = function if isinstance(function, Partial) else Partial(function)
+
+    def use(inner: Callable[..., PyTree], *arguments: PyTree) -> PyTree:
+        return inner(*given.args, *arguments, **given.keywords)
+
+    return Partial(current(given.func, use, *examples), *given.args, **given.keywords)
 
 
-def _first_position(ascent: Ascent, params: PyTree, start: Optimization | None) -> Position:
+def _first_params(mdp: MDP, policy: Any, params: PyTree, start: Optimization | None) -> PyTree:
     if start is None:
-        return ascent.begin(_read_params(ascent.landscape, params))
+        return _read_params(mdp, policy, params)
     if not isinstance(start, Optimization):
         raise TypeError(
             f"start must be a result of optimize_policy, not {type(start).__name__}. "
@@ -157,7 +191,13 @@ def _first_position(ascent: Ascent, params: PyTree, start: Optimization | None) 
         )
     if params is not None:
         raise ValueError("Pass params to begin afresh or start to go on, but not both.")
-    fresh = ascent.begin(_read_params(ascent.landscape, start.params))
+    return _read_params(mdp, policy, start.params)
+
+
+def _first_position(ascent: Ascent, params: PyTree, start: Optimization | None) -> Position:
+    fresh = ascent.begin(params)
+    if start is None:
+        return fresh
     position = Position(fresh.params, start.optimizer_state)
     if jax.tree.structure(position) != jax.tree.structure(fresh):  # type: ignore[operator]
         raise ValueError(
@@ -167,9 +207,8 @@ def _first_position(ascent: Ascent, params: PyTree, start: Optimization | None) 
     return position
 
 
-def _read_params(landscape: Landscape, params: PyTree) -> PyTree:
-    mdp = landscape.mdp
-    if landscape.logits_of is not None:
+def _read_params(mdp: MDP, policy: Any, params: PyTree) -> PyTree:
+    if policy is not None:
         leaves = jax.tree.leaves(params)
         if not leaves or not all(is_float(jnp.asarray(leaf)) for leaf in leaves):
             raise TypeError("A policy function needs params, a pytree of floats to begin from.")
