@@ -245,3 +245,9 @@ def test_joining_two_classes_has_no_derivative():
     slopes = jax.grad(lambda policy: jm.average_reward(mdp, policy).gain.sum())(np.eye(2)[[0, 0]])
     assert np.isnan(slopes).tolist() == [[False, True], [False, False]]
     assert slopes[1, 1] - slopes[1, 0] == pytest.approx(1)
+
+
+def test_a_slow_safe_way_beats_a_small_risk(float32):
+    gamble, wait = [0, 0.999, 0.001], [1 - 1e-6, 1e-6, 0]
+    mdp = jm.MDP([[gamble, wait], [[0, 1, 0]] * 2, [[0, 0, 1]] * 2], [0, 1, 0])
+    assert jm.solve_average(mdp).actions[0] == 1

@@ -32,7 +32,7 @@ def inverse(matrix, gamma):
 
 
 @pytest.mark.parametrize(
-    ("num_states", "sparse"), [(8, False), (40, False), (240, False), (1030, True)]
+    ("num_states", "sparse"), [(8, False), (40, False), (260, False), (1030, True)]
 )
 def test_one_system(num_states, sparse, either_float):
     for model, matrix, rewards in chains(num_states, sparse):
@@ -44,7 +44,7 @@ def test_one_system(num_states, sparse, either_float):
             )
 
 
-@pytest.mark.parametrize(("num_states", "sparse"), [(8, False), (240, False), (1030, True)])
+@pytest.mark.parametrize(("num_states", "sparse"), [(8, False), (260, False), (1030, True)])
 @pytest.mark.parametrize("of", [jm.values, jm.state_occupancy])
 def test_a_sweep_of_gammas(num_states, sparse, of):
     for model, matrix, rewards in chains(num_states, sparse):
@@ -60,7 +60,7 @@ def test_a_float32_sweep_keeps_the_complement_even_through_a_lambda(float32):
     def values(model, gamma):
         return 2 * jm.values(model, gamma)
 
-    for model, matrix, rewards in chains(240):
+    for model, matrix, rewards in chains(260):
         assert_close(
             jm.sweep(model, GAMMAS, of=values)[-1], 2 * inverse(matrix, 0.9999) @ rewards, 1e-6
         )
@@ -69,7 +69,7 @@ def test_a_float32_sweep_keeps_the_complement_even_through_a_lambda(float32):
 def test_derivatives_along_a_sweep():
     forward = jax.jit(jax.vmap(jax.jacfwd(jm.values, 1), (None, 0)))
     backward = jax.jit(jax.grad(lambda gammas, model: (jm.sweep(model, gammas) ** 2).sum() / 2))
-    for model, matrix, rewards in chains(240):
+    for model, matrix, rewards in chains(260):
         slopes, gradient = forward(model, GAMMAS), backward(GAMMAS, model)
         for i in (0, 30, 47):
             visits = inverse(matrix, GAMMAS[i])
@@ -90,7 +90,13 @@ def test_a_batch_of_policies_with_hard_and_bad_members(num_states, count):
         assert_close(batch[i], oracle.values(transitions, rewards, 0.99, policies[i]))
 
 
-@pytest.mark.parametrize(("num_states", "count"), [(40, 50), (240, 3)])
+def test_a_policy_that_sums_to_one_within_rounding_counts_as_exact():
+    transitions, rewards, policy = oracle.random_mdp(0)
+    values = jm.values(jm.MDP(transitions, rewards), 0.9999, policy * (1 + 3e-7))
+    assert_close(values, oracle.values(transitions, rewards, 0.9999, policy))
+
+
+@pytest.mark.parametrize(("num_states", "count"), [(40, 50), (260, 3)])
 def test_a_batch_of_rewards_of_very_different_sizes(num_states, count):
     batch = (
         np.random.default_rng(0).normal(size=(count, num_states))
@@ -102,6 +108,16 @@ def test_a_batch_of_rewards_of_very_different_sizes(num_states, count):
     for model, matrix, _ in chains(num_states):
         for values, rewards in zip(run(model, batch), batch, strict=True):
             assert_close(values, inverse(matrix, 0.99) @ rewards)
+
+
+@pytest.mark.parametrize(("num_states", "sparse"), [(260, False), (1030, True)])
+def test_each_gamma_with_rewards_of_its_own(num_states, sparse):
+    model, matrix, _ = next(chains(num_states, sparse))
+    rewards = np.random.default_rng(1).random((12, num_states))
+    batch = jax.vmap(lambda gamma, r: jm.values(model.replace(rewards=r), gamma))(
+        GAMMAS[:12], rewards
+    )
+    assert_close(batch[-1], inverse(matrix, GAMMAS[11]) @ rewards[-1])
 
 
 @pytest.mark.parametrize("num_states", [8, 18])
@@ -124,7 +140,7 @@ def test_a_large_sparse_chain_next_to_one():
 
 
 def test_the_gradient_of_a_tiny_loss_keeps_its_digits():
-    model, matrix, rewards = next(chains(240))
+    model, matrix, rewards = next(chains(260))
     gradient = jax.grad(lambda r: 1e-200 * jm.values(model.replace(rewards=r), 0.99)[0])(
         jnp.asarray(rewards)
     )

@@ -183,3 +183,9 @@ def test_new_numbers_of_the_same_shape_compile_nothing(caplog):
 def test_it_runs_with_jit_disabled():
     with jax.disable_jit():
         assert_close(jm.values(jm.MDP(P, R), 0.8, POLICY), oracle.values(P, R, 0.8, POLICY))
+
+
+def test_a_policy_that_takes_a_masked_action_has_no_gradient():
+    mdp = jm.MDP(P, R, action_mask=np.arange(8).reshape(4, 2) > 0)
+    gradient = jax.jit(jax.grad(jm.expected_return, 2))(mdp, 0.9, POLICY)
+    assert np.isnan(gradient[1:]).all()

@@ -163,3 +163,42 @@ def test_leaving_a_free_loop_has_no_derivative():
     slopes = jax.vmap(jax.grad(jm.expected_return, 2), (None, 0, None))(mdp, gammas, policy)
     expected = [[[0, 1], [1, 1.5], [0, 0]], [[0, np.nan], [1, 1.5], [0, 0]]]
     np.testing.assert_allclose(slopes, expected, atol=1e-12)
+
+
+def uphill_walk(num_states):
+    """It steps towards its exit a fifth of the time, and is paid 1 when it gets there at last."""
+    matrix = 0.2 * np.eye(num_states, k=1) + 0.8 * np.eye(num_states, k=-1)
+    matrix[0, 0] = 0.8
+    return matrix, matrix[:, -1]
+
+
+def test_a_chain_that_outlives_float64_still_gets_its_value():
+    model = jm.MRP(*uphill_walk(40), terminal=[39], initial=0)
+    assert_close(jm.values(model, 1)[:-1], np.ones(39))
+    assert jm.state_occupancy(model, 1, normalize=False)[-2] == pytest.approx(5)
+
+
+def test_such_a_chain_too_large_to_factor_is_an_error():
+    matrix, rewards = uphill_walk(1030)
+    with pytest.raises(jm.ConvergenceError, match="too slowly"):
+        jm.values(jm.MRP(scipy.sparse.csr_array(matrix), rewards, terminal=[1029]), 1)
+
+
+def loop_of_two(rewards):
+    """Action 0 goes to the other of two states, and action 1 ends."""
+    return jm.MDP(np.eye(3)[[[1, 2], [0, 2], [2, 2]]], [*rewards, [0, 0]], terminal=[2])
+
+
+def test_a_loop_that_only_seems_to_tie_is_an_error():
+    cancelling, outweighed = [[1, 0], [-1, -1]], [[1e-3, 1e12], [0, 1e12]]
+    for rewards in (cancelling, outweighed):
+        with pytest.raises(jm.ConvergenceError, match="never ends"):
+            jm.solve(loop_of_two(rewards), 1)
+    assert_close(jm.solve(loop_of_two([[1, 3], [-1, 2]]), 1).values, [3, 2, 0])
+
+
+@pytest.mark.parametrize("rewards", [[0, -np.inf, 1], [-0.5, -0.5, 0]])
+def test_a_loop_that_earns_entropy_has_no_soft_value(rewards, either_float):
+    mdp = jm.MDP(np.eye(2)[[[0, 0, 1], [1, 1, 1]]], [rewards, [0, 0, 0]], terminal=[1])
+    with pytest.raises(jm.ConvergenceError, match="At gamma = 1"):
+        jm.solve(mdp, 1, temperature=1.0)

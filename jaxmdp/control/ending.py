@@ -1,11 +1,11 @@
-"""A first policy for γ = 1 that ends wherever any policy can."""
+"""Ending at γ = 1: a first policy that ends wherever any can, and the loops that beat ending."""
 
 import jax.numpy as jnp
 from jax import lax
 
 from jaxmdp.support.types import ActionMask, Actions, Flag, PerAction, StateMask
 from jaxmdp.transitions import Kernel
-from jaxmdp.transitions.graph import can_enter, fixed_point
+from jaxmdp.transitions.graph import can_enter, fixed_point, repeatable
 
 
 def ending_policy(kernel: Kernel, rewards: PerAction, legal: ActionMask) -> Actions:
@@ -35,3 +35,17 @@ def ending_policy(kernel: Kernel, rewards: PerAction, legal: ActionMask) -> Acti
     return lax.while_loop(lambda state: state[2], widen, (resting, first, jnp.bool_(True)))[
         1
     ].astype(jnp.int32)
+
+
+def profitable_loops(
+    kernel: Kernel, rewards: PerAction, legal: ActionMask, tied: ActionMask, in_debt: StateMask
+) -> StateMask:
+    """States on a loop that may beat ending, though its actions seem only to tie.
+
+    It may pay too little to show beside large values. Or its rewards cancel, and going round for
+    ever puts off the loss that awaits a state `in_debt`.
+    """
+    pays = legal & (rewards > 0)
+    allowed = jnp.stack([legal & (rewards >= 0), tied])
+    wanted = jnp.stack([pays, tied & in_debt[:, None] & (tied & pays).any()])
+    return lax.map(lambda masks: repeatable(kernel, *masks), (allowed, wanted)).any(axis=0)

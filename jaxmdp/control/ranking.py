@@ -38,12 +38,14 @@ def improve(control: Control, actions: Actions, epsilon: Scalar) -> tuple[Action
     nothing = jnp.zeros_like(rewards)
 
     def rank(tied: ActionMask, term: tuple[Array, ...]) -> tuple[ActionMask, tuple[Array, Array]]:
-        payments, values, sizes = term
+        payments, values, sizes, is_gain = term
         errors = epsilon * sizes + _SOLVE_ROUNDING * max_norm(jnp.abs(values) + sizes)
         change, noise = _expected_change(kernel, values, errors)
         scores, noise = payments + change, noise + epsilon * jnp.abs(payments)
-        leads = scores - average(actions, scores)[:, None]
-        noise += average(actions, noise)[:, None]
+        own = average(actions, scores)
+        leads = scores - own[:, None]
+        # The policy's own action keeps its gain exactly, whatever the errors in the model.
+        noise += jnp.where(is_gain, jnp.abs(own), average(actions, noise))[:, None]
         still_tied = tied & (jnp.abs(leads) <= noise)
         return still_tied, (jnp.where(tied & (leads > noise), leads, 0), still_tied)
 
@@ -51,6 +53,7 @@ def improve(control: Control, actions: Actions, epsilon: Scalar) -> tuple[Action
         jnp.stack([nothing, rewards, nothing]),
         jnp.stack([gain, bias, third]),
         jnp.stack([spread, bias_size, jnp.abs(third) + bias_size]),
+        jnp.array([True, False, False]),
     )
     leads, ties = lax.scan(rank, control.chooser.legal, terms)[1]
     chosen = actions

@@ -11,17 +11,26 @@ from jax.sharding import Mesh
 
 from jaxmdp.control.certificate import certify
 from jaxmdp.control.choice import Chooser
+from jaxmdp.control.ending import profitable_loops
 from jaxmdp.control.implicit import differentiable
 from jaxmdp.control.induction import backward_induction
-from jaxmdp.control.search import METHODS, Control, first_policy, search
+from jaxmdp.control.search import METHODS, Control, Progress, first_policy, search
 from jaxmdp.control.solution import Solution, policy_tables
 from jaxmdp.evaluation.problem import never_ends, numerical_failure
-from jaxmdp.evaluation.stopping import Stopping, read_positive
+from jaxmdp.evaluation.stopping import Stopping, is_proven, read_positive
 from jaxmdp.linalg import Discount
 from jaxmdp.model import MDP, Model, read_gamma
 from jaxmdp.model.process import check_model, in_default_float, split_over
 from jaxmdp.support.arrays import default_float, is_staged, is_traced
-from jaxmdp.support.checks import check_choice, check_count, check_fits, has_failed, poison
+from jaxmdp.support.batch import any_in_batch
+from jaxmdp.support.checks import (
+    ConvergenceError,
+    check_choice,
+    check_count,
+    check_fits,
+    has_failed,
+    poison,
+)
 from jaxmdp.support.progress import progress_bar
 from jaxmdp.support.types import (
     ActionMask,
@@ -32,6 +41,7 @@ from jaxmdp.support.types import (
     PerState,
     Policy,
     Scalar,
+    StateMask,
     pytree,
     static,
 )
@@ -101,9 +111,14 @@ def solve(
     if not is_traced(request) and has_failed(solution.error_bound):
         if stage.endless_state >= 0 and mdp.is_valid:
             raise never_ends(mdp, int(stage.endless_state), "the best total reward has")
-        raise stopping.failure(
-            stage.bound, stage.steps, request.control().step_limit
-        ) or numerical_failure(mdp)
+        refusal = stopping.failure(stage.bound, stage.steps, request.control().step_limit)
+        if temperature is not None and request.discount.complement == 0 and mdp.is_valid:
+            refusal = refusal or ConvergenceError(
+                "At gamma = 1 the soft values keep growing: some loop earns at least as much "
+                "entropy as it costs. Use gamma < 1 or a lower temperature, or mark where "
+                "episodes end as terminal."
+            )
+        raise refusal or numerical_failure(mdp)
     return solution
 
 
@@ -161,7 +176,7 @@ def _solve_in_stages(request: _Request) -> tuple[Solution, _Stage]:
     hasty = replace(request, stopping=replace(request.stopping, is_final=False))
     solution, stage = _solve(hasty, _Stage.first(request), budget)
     if not stage.is_over:
-        with progress_bar("solve") as bar:
+        with progress_bar("solve", at_once=True) as bar:
             while not stage.is_over:
                 bar.set_postfix_str(f"error bound {float(stage.bound):.2g}", refresh=False)
                 bar.update(int(stage.steps) - bar.n)
@@ -223,6 +238,10 @@ def _search(
     progress = search(control, values, policy, steps, until)
     bound, optimal = certify(control, progress)
     converged, usable = control.stopping.verdict(bound, progress.settled, progress.steps)
+    usable &= ~progress.settled | is_proven(
+        bound, control.discount, progress.values, control.rewards
+    )
+    progress = progress._replace(endless_state=_endless_state(control, progress, optimal, bound))
 
     is_over = (
         progress.settled
@@ -242,3 +261,20 @@ def _search(
     )
     advantages = jnp.where(control.chooser.terminal[:, None], 0, progress.advantages)
     return stage, advantages, optimal, converged, usable & (progress.endless_state < 0)
+
+
+def _endless_state(control: Control, progress: Progress, tied: ActionMask, bound: Scalar) -> Count:
+    """At γ = 1, a loop that the search overlooked: one that ties, or that its last step chose."""
+    if not control.discount.near_one:
+        return progress.endless_state
+    chooser, policy = control.chooser, progress.policy
+
+    def find_loops() -> StateMask:
+        if chooser.temperature is not None:
+            return control.system(policy).excluded & (chooser.earned(control.rewards, policy) != 0)
+        in_debt = progress.values < -bound
+        return profitable_loops(control.kernel, control.rewards, chooser.legal, tied, in_debt)
+
+    is_due = control.discount.is_one & progress.settled
+    loops = lax.cond(any_in_batch(is_due), find_loops, lambda: jnp.zeros_like(chooser.terminal))
+    return jnp.where(is_due & loops.any(), loops.argmax().astype(jnp.int32), progress.endless_state)

@@ -10,7 +10,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jaxmdp.evaluation.problem import Problem, average
-from jaxmdp.evaluation.stopping import MOST_BACKUPS, Stopping
+from jaxmdp.evaluation.stopping import MOST_BACKUPS, Stopping, is_proven
 from jaxmdp.linalg import System, bicgstab, solve
 from jaxmdp.linalg.bounds import SAFETY, accumulate, advantage_noise, advantages_of
 from jaxmdp.linalg.direct import solve_directly
@@ -177,6 +177,7 @@ def _run(
     settled = has_settled(end)
     bound = _error_bound(system, rewards, end.values, lifetime, stopping, settled)
     converged, usable = stopping.verdict(bound, settled, end.steps)
+    usable &= ~settled | is_proven(bound, discount, end.values, rewards)
     return Evaluation(end.values, bound, converged, end.steps, end.history), usable & may_start
 
 

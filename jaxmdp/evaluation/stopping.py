@@ -6,14 +6,28 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmdp.linalg import Discount
-from jaxmdp.support.arrays import as_array, as_floats, default_float, is_integer, is_traced
+from jaxmdp.support.arrays import (
+    as_array,
+    as_floats,
+    default_float,
+    is_integer,
+    is_traced,
+    max_norm,
+)
 from jaxmdp.support.checks import ConvergenceError, check_count, check_shape, require
-from jaxmdp.support.types import Count, Flag, Input, Scalar, pytree, static
+from jaxmdp.support.types import Count, Flag, Input, PerAction, PerState, Scalar, pytree, static
 
 MOST_BACKUPS = 10**7
 """Plain backups give up after this many, unless the caller's `max_steps` allows more."""
 
 _DEFAULT_AIM = {np.dtype(np.float32): 1e-6, np.dtype(np.float64): 1e-9}
+_LOOSEST_PROOF = 1e-2
+
+
+def is_proven(bound: Scalar, discount: Discount, values: PerState, rewards: PerAction) -> Flag:
+    """Whether `bound` says anything. At γ = 1 an iteration can settle on values that still grow."""
+    scale = jnp.maximum(max_norm(values), max_norm(rewards))
+    return jnp.isfinite(bound) & (~discount.is_one | (bound <= _LOOSEST_PROOF * scale))
 
 
 def read_positive(value: Input, name: str) -> Any:

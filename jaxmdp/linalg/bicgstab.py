@@ -41,7 +41,7 @@ def correct(
     It returns a correction and the norm of its residual. `only_round` is the length of just one.
     """
     first = jnp.int32(_FIRST_ROUND) if only_round is None else only_round
-    longest = max(2**20, min(16 * len(rhs), 2**29)) if only_round is None else only_round
+    longest = max(2**17, min(16 * len(rhs), 2**29)) if only_round is None else only_round
     # Scaling keeps the inner products clear of underflow when the right-hand side is tiny.
     scale = jnp.maximum(equation.norm(rhs), jnp.finfo(rhs.dtype).tiny)
     wanted = jnp.maximum(wanted / scale, 1e3 * ROUNDING)

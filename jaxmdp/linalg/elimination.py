@@ -1,4 +1,4 @@
-"""Gauss-Jordan elimination without subtraction, for tiny chains.
+"""Gauss-Jordan elimination without subtraction, for tiny chains and those that defeat LU.
 
 As in the algorithm of Grassmann, Taksar and Heyman, each pivot is the sum of what leaves a state
 and never 1 minus what stays. So every entry keeps its relative accuracy, at any γ up to 1.
@@ -8,8 +8,10 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
+from jaxmdp.linalg.system import Equation, moves_and_leaks
 from jaxmdp.support.fusion import stored
-from jaxmdp.transitions.kernel import combine
+from jaxmdp.support.types import PerState
+from jaxmdp.transitions.kernel import SHORT_AXIS, combine
 
 WORTH_UNROLLING = 64
 """A smaller batch is quicker as a loop, which XLA compiles into a single kernel."""
@@ -36,11 +38,9 @@ def eliminate(tableau: Float[Array, "rows columns B"], transpose: bool) -> Float
     def clear_first_column(k: Array | int, tableau: Array) -> Array:
         """The first column belongs to state k. It is cleared and dropped."""
         row, column = tableau[k, 1:], tableau[:, 0]
-        if transpose:
-            exits = [jnp.where(i > k, column[i], 0) for i in range(1, num_states + 1)]
-        else:
-            exits = list(row[:-1])
-        row = (row / combine(exits, "sum")[None])[None]
+        exits = jnp.where(rows[1:, 0] > k, column[1:], 0) if transpose else row[:-1]
+        pivot = combine(list(exits), "sum") if num_states <= 2 * SHORT_AXIS else exits.sum(axis=0)
+        row = (row / pivot[None])[None]
         return jnp.where(rows == k, row, tableau[:, 1:] + column[:, None] * row)
 
     if tableau.shape[-1] >= WORTH_UNROLLING:
@@ -56,3 +56,9 @@ def eliminate(tableau: Float[Array, "rows columns B"], transpose: bool) -> Float
 
         tableau = lax.fori_loop(0, num_states, step, tableau)
     return tableau[:num_states, -1]
+
+
+def eliminate_one(equation: Equation) -> PerState:
+    moves, leaks = moves_and_leaks(equation.chain.matrix(), equation.discount, equation.excluded)
+    alone = tableau(moves[..., None], leaks[:, None], equation.rhs[:, None], equation.transpose)
+    return eliminate(alone, equation.transpose)[:, 0]

@@ -19,7 +19,7 @@ from jaxmdp.linalg.bicgstab import solve_iteratively
 from jaxmdp.linalg.direct import solve_directly
 from jaxmdp.linalg.discount import DELICATE
 from jaxmdp.linalg.doubling import solve_by_doubling
-from jaxmdp.linalg.elimination import WORTH_UNROLLING, eliminate, tableau
+from jaxmdp.linalg.elimination import WORTH_UNROLLING, eliminate, eliminate_one, tableau
 from jaxmdp.linalg.series import sum_series
 from jaxmdp.linalg.system import Equation, System, moves_and_leaks
 from jaxmdp.support.arrays import is_integer, matmul
@@ -73,7 +73,15 @@ def solve_batch(batch: Batch, transpose: bool, tolerance: float, on_cpu: bool) -
         method, axes = _Group.eliminate, every_axis
     else:
         method, axes = _Group.solve_separately, every_axis
-    return batch.map_groups(lambda tasks: method(_Group(tasks, transpose, tolerance, on_cpu)), axes)
+
+    def solve_group(tasks: Batch) -> Solutions:
+        group = _Group(tasks, transpose, tolerance, on_cpu)
+        is_exact = method in (_Group.eliminate, _Group.follow_paths)
+        if is_exact or not system.discount.near_one or num_states > FACTORABLE:
+            return method(group)
+        return group.rescue(method(group))
+
+    return batch.map_groups(solve_group, axes)
 
 
 def _shortest_sweep(num_states: int) -> int:
@@ -136,15 +144,28 @@ class _Group:
         chunk = max(128, self._chunk(self.num_states**2, _CACHE_ENTRIES // 32))
         return map_chunks(solve_chunk, self.count, chunk)
 
+    def rescue(self, solutions: Solutions) -> Solutions:
+        """A chain that lives for over 1e15 steps defeats LU, but not elimination."""
+
+        def solve_one(index: Count, solutions: Solutions) -> Solutions:
+            equation = self.member(index)
+            is_lost = jnp.isnan(solutions[index, 0]) & (equation.discount.complement < DELICATE)
+            solution = lax.cond(
+                is_lost & ~equation.is_hopeless, eliminate_one, lambda _: solutions[index], equation
+            )
+            return solutions.at[index].set(solution)
+
+        count = jnp.where(jnp.isnan(solutions[:, 0]).any(), self.count, 0).astype(jnp.int32)
+        return lax.fori_loop(jnp.int32(0), count, solve_one, solutions)
+
     def _matrices(self, members: Array) -> Float[Array, "S S B"]:
-        """Elimination never reads a diagonal, so these rows need no normalising."""
         kernel = self.tasks[0].system.kernel
         if self.tasks.axes_of(self.tasks.tree.system.kernel) or len(members) == 1:
             systems = jax.vmap(lambda index: self.tasks[index].system)(members)
-            return jax.vmap(lambda s: s.kernel.weighted(s.policy).matrix(), out_axes=-1)(systems)
+            return jax.vmap(lambda s: s.kernel.under(s.policy).matrix(), out_axes=-1)(systems)
         num_actions = kernel.shape[1]
         each_action = jnp.broadcast_to(jnp.eye(num_actions)[:, None], (num_actions, *kernel.shape))
-        matrices = jax.vmap(kernel.mix)(each_action)
+        matrices = jax.vmap(kernel.mix)(each_action / kernel.row_sums())
         weights = jax.vmap(lambda index: _as_weights(self.tasks[index].system), out_axes=-1)(
             members
         )
