@@ -6,6 +6,7 @@ from fractions import Fraction
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 import scipy.sparse
 
@@ -268,3 +269,60 @@ def test_replace_inside_jit_keeps_a_given_start():
     model = jm.MRP(np.full((2, 2), 0.5), np.zeros((2, 2)), initial=[0.5, 0.5])
     assert_close(jax.jit(lambda: model.replace(terminal=[1]).initial)(), [0.5, 0.5])
     assert_close(jax.jit(lambda: model.replace(initial=0).initial)(), [1, 0])
+
+
+STATES, ACTIONS = ["a", "b", "c"], ["x", "y"]
+NAMES = {"state_labels": STATES, "action_labels": ACTIONS}
+
+
+def shuffled(array, columns=ACTIONS):
+    """The same cells under the same labels, in another order."""
+    if np.ndim(array) == 1:
+        return pd.Series(array, STATES).iloc[[1, 2, 0]]
+    return pd.DataFrame(array, STATES, columns).iloc[[1, 2, 0], ::-1]
+
+
+def test_pandas_arguments_of_a_model_are_read_by_label():
+    plain = {
+        "rewards": changed(R, 0, 0),
+        "initial": [0.125, 0.25, 0.625],
+        "terminal": [True, False, False],
+        "action_mask": changed(np.ones((3, 2), bool), (1, 0), False),
+    }
+    labelled = {name: shuffled(array) for name, array in plain.items()}
+    labelled |= {"transitions": [shuffled(P[:, a], STATES) for a in range(2)], "action_axis": 0}
+    expected = jax.tree.leaves(jm.MDP(P, **plain))
+    for mdp in jm.MDP(**labelled, **NAMES), jm.MDP(P, R, **NAMES).replace(**labelled):
+        for leaf, wanted in zip(jax.tree.leaves(mdp), expected, strict=True):
+            assert_close(leaf, wanted)
+    chain = jm.MRP(shuffled(P[:, 0], STATES), shuffled(P[:, 1], STATES), state_labels=STATES)
+    assert_close(chain.rewards, (P[:, 0] * P[:, 1]).sum(axis=1))
+
+
+def test_pandas_arguments_of_a_call_are_read_by_label():
+    mdp, values = jm.MDP(P, R, **NAMES), np.array([1.0, 2.0, 4.0])
+    table = R + 0.5 * P @ values
+    assert_close(jm.backup(mdp, 0.5, shuffled(values), shuffled(POLICY)), (POLICY * table).sum(1))
+    assert_close(jm.backup(mdp, 0.5, pd.Series(values), shuffled([1, 0, 0])), table.flat[[1, 2, 4]])
+    assert_close(jm.softmax_policy(mdp, shuffled(np.log(POLICY))), POLICY)
+
+
+@pytest.mark.parametrize(
+    ("labels", "index", "complaint"),
+    [
+        (None, [2, 0, 1], r"old row numbers.*\.sort_index.*\.to_numpy"),
+        ([2, 0, 1], [0, 1, 2], r"old row numbers.*\.reindex"),
+        (STATES, ["b", "a", "d"], "state 'c' is missing"),
+        (STATES, ["b", "a", "a"], "state 'c' is missing"),
+    ],
+)
+def test_an_index_that_cannot_be_matched_is_refused(labels, index, complaint):
+    with pytest.raises(ValueError, match=complaint):
+        jm.MDP(P, pd.Series([1, 2, 3], index), state_labels=labels)
+
+
+def test_without_labels_pandas_arguments_must_share_an_order():
+    with pytest.raises(ValueError, match=r"axes of transitions .* different orders"):
+        jm.MRP(shuffled(P[:, 0], STATES), R[:, 0])
+    with pytest.raises(ValueError, match=r"transitions and rewards .* different orders"):
+        jm.MRP(pd.DataFrame(P[:, 0], STATES, STATES), shuffled(R[:, 0]))

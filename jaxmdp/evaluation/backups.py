@@ -9,6 +9,7 @@ import numpy as np
 from jaxmdp.evaluation.problem import Problem, numerical_failure
 from jaxmdp.linalg import Discount
 from jaxmdp.model import MDP, Model, read_gamma
+from jaxmdp.model.alignment import aligned
 from jaxmdp.model.process import check_model, in_default_float
 from jaxmdp.support.arrays import as_floats
 from jaxmdp.support.checks import check_shape, has_failed, poison, require
@@ -48,7 +49,7 @@ def _maximize(mdp: MDP, gamma: Input, values: Input) -> tuple[PerState, PerActio
 
 
 def _read_values(model: Model, values: Input) -> Any:
-    array = as_floats(values, "values")
+    array = as_floats(aligned(values, "values", model.labels, "S"), "values")
     check_shape(array, "values", (model.num_states,))
     require(
         abs(array) < np.inf,

@@ -7,13 +7,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxmdp.model.alignment import check_one_order
 from jaxmdp.model.labels import Labels
 from jaxmdp.model.parts import Parts, Reader, uniform_start
-from jaxmdp.model.storage import TransitionRewards, read_transitions
+from jaxmdp.model.storage import TransitionRewards, read_labelled
 from jaxmdp.support.arrays import is_traced, namespace, to_host
 from jaxmdp.support.checks import poison, require
 from jaxmdp.support.types import Input
 from jaxmdp.transitions import Storage
+
+ARRAYS = "transitions", "rewards", "initial", "terminal", "action_mask"
+"""The arguments of a constructor that hold arrays."""
 
 
 def edit(
@@ -24,8 +28,10 @@ def edit(
     host: Parts = to_host(old._replace(kernel=None) if is_settled else old)  # type: ignore[arg-type]
     kernel = old.kernel if is_settled else host.kernel
     if "transitions" in changes:
-        kernel = read_transitions(changes["transitions"], action_axis)
-    labels = labels.edited(kernel.shape, changes)
+        kernel, labels = read_labelled(changes["transitions"], action_axis, labels, changes)
+    else:
+        labels = labels.edited(kernel.shape, changes)
+    check_one_order(labels, {name: changes[name] for name in ARRAYS if name in changes})
 
     if "rewards" in changes:
         rewards = changes["rewards"]

@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxmdp.model.alignment import aligned, is_pandas
 from jaxmdp.model.labels import Labels
-from jaxmdp.model.storage import Sparse, TransitionRewards, is_scipy, read_payoffs
+from jaxmdp.model.storage import Sparse, TransitionRewards, aligned_entries, is_scipy, read_payoffs
 from jaxmdp.support.arrays import (
     as_array,
     as_floats,
@@ -90,7 +91,14 @@ class Reader:
         )
         if given.dtype == bool:
             check_shape(given, "A terminal mask", (num_states,))
-            return given, True
+            return (
+                aligned(terminal, "terminal", self.labels, "S") if is_pandas(terminal) else given
+            ), True
+        if is_pandas(terminal) and given.shape == (num_states,):
+            raise TypeError(
+                f"terminal is a Series of {given.dtype} with an entry for every state. If it is a "
+                "mask, make it boolean with .astype(bool). If it lists states, pass .tolist()."
+            )
         if given.ndim > 1 or (given.size and not is_integer(given)):
             raise TypeError(
                 "terminal must be a boolean mask or a list of state indices, "
@@ -129,6 +137,7 @@ class Reader:
         if isinstance(rewards, TransitionRewards):
             payoffs = rewards.payoffs
         else:
+            rewards = aligned_entries(rewards, "rewards", self.labels, self.action_axis, "S", "SA")
             is_sparse = is_scipy(rewards) or isinstance(rewards, Sparse)
             given = rewards if is_sparse else as_floats(rewards, "rewards")
             if not is_sparse and given.ndim < (2 if self.action_axis is None else 3):
@@ -160,6 +169,7 @@ class Reader:
                 rewards != -np.inf,
                 lambda s, a: f"rewards must be finite, but it is -inf at {self.labels.state(s)}.",
             )
+        action_mask = aligned(action_mask, "action_mask", self.labels, "SA")
         legal, is_binary = read_flags(True if action_mask is None else action_mask, "action_mask")
         if action_mask is not None:
             check_shape(legal, "action_mask", self.kernel.shape)
@@ -227,7 +237,7 @@ class Reader:
 
 def read_distribution(data: Input, name: str, num_states: int, labels: Labels) -> tuple[Any, Any]:
     """A state or a distribution as a distribution, and whether it is a valid one."""
-    given = as_array(data, name)
+    given = as_array(aligned(data, name, labels, "S"), name)
     if given.ndim == 0 and is_integer(given):
         return (given == np.arange(num_states)).astype(default_float()), require(
             (given >= 0) & (given < num_states),

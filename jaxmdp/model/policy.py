@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxmdp.model.alignment import aligned, check_one_order
+from jaxmdp.model.labels import Labels
 from jaxmdp.model.parts import read_flags
 from jaxmdp.model.process import MDP, Model, check_model
 from jaxmdp.support.arrays import (
@@ -37,6 +39,11 @@ def read_policy(model: Model, policy: Input, horizon: int | None = None) -> tupl
         raise TypeError("An MDP needs a policy: probabilities (S, A) or integer actions (S,).")
     array = as_array(policy, "policy")
     are_actions, is_timed = _interpret(array, model.kernel.shape, horizon)
+    ordered = aligned(
+        policy, "policy", model.labels, "." * is_timed + ("S" if are_actions else "SA")
+    )
+    if ordered is not policy:
+        array = as_array(ordered, "policy")
     if not are_actions:
         array = as_floats(array, "policy")
     if not is_traced(array, model.parts.terminal):
@@ -173,7 +180,7 @@ def softmax_policy(mdp: MDP, logits: Input) -> PerAction:
     [[0.5, 0.5, 0.0]]
     """
     check_model(mdp, needs_actions=True)
-    logits = as_floats(logits, "logits")
+    logits = as_floats(aligned(logits, "logits", mdp.labels, "SA"), "logits")
     check_shape(logits, "logits", mdp.kernel.shape)
     if not is_traced(logits, mdp.parts.legal):
         largest = np.where(np.asarray(mdp.parts.legal) > 0, logits, -np.inf).max(axis=1)
@@ -199,6 +206,7 @@ def policy_from_occupancy(occupancy: Input, *, action_mask: Input = None) -> Per
     >>> policy_from_occupancy([[0.25, 0.75], [0, 0]]).tolist()
     [[0.25, 0.75], [0.5, 0.5]]
     """
+    check_one_order(Labels(), {"occupancy": occupancy, "action_mask": action_mask})
     mass = as_floats(occupancy, "occupancy")
     if mass.ndim != 2:
         raise ValueError(f"occupancy must have shape (S, A), not {mass.shape}.")

@@ -1,6 +1,7 @@
 """Markov reward and decision processes."""
 
 from collections.abc import Hashable, Iterable
+from dataclasses import replace
 from typing import Any, ClassVar, Self, TypeVar
 
 import jax
@@ -10,7 +11,8 @@ from jax.sharding import Mesh
 from jaxtyping import PyTree
 
 from jaxmdp.model import sources
-from jaxmdp.model.editing import edit
+from jaxmdp.model.alignment import aligned, check_one_order
+from jaxmdp.model.editing import ARRAYS, edit
 from jaxmdp.model.labels import Labels
 from jaxmdp.model.parts import Parts, Reader, read_distribution
 from jaxmdp.model.storage import (
@@ -18,7 +20,7 @@ from jaxmdp.model.storage import (
     TransitionRewards,
     export_transitions,
     is_scipy,
-    read_transitions,
+    read_labelled,
 )
 from jaxmdp.support.arrays import as_array, cast_floats, default_float, is_traced
 from jaxmdp.support.summary import describe
@@ -53,9 +55,10 @@ class Model:
     def _build(
         self, transitions: Input, action_axis: int | None, names: dict, *given: Input
     ) -> None:
-        kernel = read_transitions(transitions, action_axis)
-        labels = Labels(has_two_layouts=action_axis == 0 and kernel.shape[0] == kernel.shape[1])
-        labels = labels.edited(kernel.shape, names)
+        kernel, labels = read_labelled(transitions, action_axis, Labels(), names)
+        if action_axis == 0 and kernel.shape[0] == kernel.shape[1]:
+            labels = replace(labels, has_two_layouts=True)
+        check_one_order(labels, dict(zip(ARRAYS, (transitions, *given), strict=True)))
         vars(self).update(parts=Reader(kernel, action_axis, labels).read(*given), labels=labels)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -272,6 +275,12 @@ class MDP(Model):
         >>> MDP.from_pairs([0, 0, 1], [0, 1, 0], [[0.5, 0.5], [0, 1], [0, 1]], [5, 10, -1])
         MDP(2 states, 2 actions, sparse of width 2, 1 masked; rewards [[5, 10], [-1, 0]])
         """
+        if options.get("state_labels") is not None:
+            options["state_labels"] = tuple(options["state_labels"])
+        labels = Labels(options.get("state_labels"))
+        rows = {"states": states, "actions": actions, "rewards": rewards}
+        check_one_order(labels, rows | {"transitions": transitions})
+        transitions = aligned(transitions, "transitions", labels, ".S")
         return cls(*sources.read_pairs(states, actions, transitions, rewards), **options)
 
 

@@ -1,6 +1,6 @@
 """Reading transitions, and rewards for each transition, in every form that users hold them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -8,6 +8,8 @@ import numpy as np
 import scipy.sparse
 from jaxtyping import Float, Int
 
+from jaxmdp.model.alignment import aligned
+from jaxmdp.model.labels import Labels
 from jaxmdp.support.arrays import as_array, as_floats, is_integer, is_traced, namespace
 from jaxmdp.support.checks import check_shape, require
 from jaxmdp.support.types import Input, pytree
@@ -46,6 +48,29 @@ def is_scipy(data: Any) -> bool:
     if isinstance(data, list | tuple) or (isinstance(data, np.ndarray) and data.dtype == object):
         return any(map(scipy.sparse.issparse, data))
     return scipy.sparse.issparse(data)
+
+
+def read_labelled(
+    transitions: Input, action_axis: int | None, labels: Labels, changes: Mapping[str, Any]
+) -> tuple[Storage, Labels]:
+    """The kernel in the order of its labels, which are `labels` with any `changes` to them."""
+    kernel = read_transitions(transitions, action_axis)
+    labels = labels.edited(kernel.shape, changes)
+    ordered = aligned_entries(transitions, "transitions", labels, action_axis)
+    return kernel if ordered is transitions else read_transitions(ordered, action_axis), labels
+
+
+def aligned_entries(
+    data: Input, name: str, labels: Labels, action_axis: int | None, *other_layouts: str
+) -> Input:
+    """`aligned`, for an array or a `Sparse` with an entry for each transition."""
+    rows = {None: "S", 0: "AS", 1: "SA"}[action_axis]
+    if not isinstance(data, Sparse):
+        return aligned(data, name, labels, rows + "S", *other_layouts)
+    given = data.next_states, data.probabilities
+    successors, entries = (aligned(part, name, labels, rows + ".") for part in given)
+    is_same = successors is given[0] and entries is given[1]
+    return data if is_same else Sparse(successors, entries, data.overflow)
 
 
 def read_transitions(transitions: Input, action_axis: int | None) -> Storage:
