@@ -65,7 +65,7 @@ def test_a_horizon_as_long_as_the_other_axes_is_still_time():
     frame = jm.to_frame(square, solution)
     assert frame.index.names == ["time", "state"]
     assert frame["values"].unstack().to_numpy().tolist() == solution.values.tolist()
-    assert list(jm.to_frame(square, solution.values)) == ACTIONS
+    assert list(jm.to_frame(square, solution.values, axes=[])) == ACTIONS
     assert jm.to_frame(square, solution.values, axes=["time"]).equals(frame[["values"]])
 
 
@@ -97,7 +97,7 @@ def test_a_discount_path_is_looked_up_by_gamma(forest):
 
 
 def test_float32_gammas_are_looked_up_as_written(forest):
-    frame = jm.to_frame(forest, counting(3, 3), gammas=np.float32(GAMMAS))
+    frame = jm.to_frame(forest, counting(3, 3), gammas=np.float32(GAMMAS), axes=["gamma"])
     assert frame.loc[(0.9, "young"), "values"] == 6
 
 
@@ -130,6 +130,7 @@ def test_any_named_tuple(forest):
     ("shape", "names", "row", "column", "index"),
     [
         ((3,), ["gamma"], 0.9, "values", 2),
+        ((3, 3), ["policy", "gamma"], (1, 0.9), "values", (1, 2)),
         ((4, 3), ["policy", "gamma"], (3, 0.5), "values", (3, 1)),
         ((3, 3), ["gamma", "state"], (0.5, "old"), "values", (1, 2)),
         ((3, 3, 2), ["gamma", "state"], (0.9, "young"), "cut", (2, 0, 1)),
@@ -138,9 +139,22 @@ def test_any_named_tuple(forest):
     ],
 )
 def test_sweeps(forest, shape, names, row, column, index):
-    frame = jm.to_frame(forest, counting(*shape), gammas=GAMMAS)
+    axes = None
+    if shape in [(3, 3), (3, 3, 3)]:
+        axes = [name for name in names if name != "state"]
+        with pytest.raises(ValueError, match=r"more than one way.*axes=\['policy', 'gamma'\]"):
+            jm.to_frame(forest, counting(*shape), gammas=GAMMAS)
+    frame = jm.to_frame(forest, counting(*shape), gammas=GAMMAS, axes=axes)
     assert frame.index.names == names
     assert frame.loc[row, column] == counting(*shape)[index]
+
+
+def test_coinciding_sizes_are_refused_unless_something_settles_them():
+    square, chain = jm.examples.forest(2), jm.MRP(np.eye(3), np.ones(3))
+    with pytest.raises(ValueError, match=r"axes=\[\] for \(state, action\)"):
+        jm.to_frame(square, counting(2, 2))
+    assert jm.to_frame(square, {"v": counting(2), "q": counting(2, 2)}).loc[1, "q[wait]"] == 2
+    assert jm.to_frame(chain, counting(3, 3), gammas=GAMMAS).index.names == ["gamma", "state"]
 
 
 def test_an_axis_that_nothing_identifies_is_not_given_a_meaning(forest):

@@ -88,6 +88,16 @@ def test_labels_of_other_kinds(first, last):
     assert (mdp.initial.tolist(), mdp.terminal.tolist()) == ([1, 0], [False, True])
 
 
+@pytest.mark.parametrize("form", [dict, pd.Series])
+def test_terminal_flags_are_read_by_label(form):
+    mdp = build(read(), terminal=form({"worn": False, "good": False, "scrap": True}))
+    assert mdp.terminal.tolist() == [False, True, False]
+
+
+def test_a_set_of_labels_is_never_a_mask():
+    assert jm.from_table([0], [0], [1], [1], [0], terminal={0, 1}).terminal.all()
+
+
 def test_ordered_categories_set_the_order_and_unused_ones_are_dropped():
     frame = read(
         dtype={"state": pd.CategoricalDtype(["worn", "new", "good", "scrap"], ordered=True)}
@@ -159,7 +169,11 @@ def test_a_number_and_its_text_are_not_taken_for_two_states(text):
     [
         ({"terminal": None}, ValueError, "state 1, but has no rows.*list it in terminal"),
         ({"terminal": "1"}, ValueError, "terminal names '1', which is not one of.*: 0, 1. Give"),
-        ({"terminal": np.array([False, True])}, ValueError, "terminal names False"),
+        ({"terminal": np.array([False, True])}, ValueError, "looks like a mask"),
+        ({"terminal": [0, 1]}, ValueError, "looks like a mask.*a set"),
+        ({"terminal": pd.Series([0.0, 1.0, 1.0])}, ValueError, "looks like a mask"),
+        ({"terminal": {0: 0, 1: 1}}, ValueError, "maps 0 to 0.*True or False"),
+        ({"terminal": {1: True, 2: False}}, ValueError, "terminal names 2"),
         ({"initial": [1, 0]}, ValueError, "dict from labels to probabilities"),
         ({"initial": {0: 0.5}}, ValueError, "initial sums to 0.5"),
         ({"reward": [1]}, ValueError, "equally long.*'reward': 1"),

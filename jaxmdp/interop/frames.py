@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 _Gammas: TypeAlias = Float[np.ndarray, "G"] | None
 
 _ENDINGS = ("S", "A"), ("S",), ()
-"""The axes that an array may end with. Where several fit its shape, the first is taken."""
+"""The axes that an array may end with."""
 
 
 class _Field(NamedTuple):
@@ -49,8 +49,8 @@ def to_frame(
     Args:
         result: an array, a named tuple such as a `Solution` or a `Rollout`, or a dict of arrays.
         gammas: those of the sweep that gave `result`.
-        axes: names for the axes before the state's, such as ["time"]. They also settle a shape
-            that can be read two ways, which is otherwise read with the fewest such axes.
+        axes: names for the axes before the state's, such as ["time"]. A shape that can be read
+            two ways is refused without them; [] says that there are none.
 
     >>> import jaxmdp as jm
     >>> forest = jm.examples.forest()
@@ -63,7 +63,7 @@ def to_frame(
     axes = [axes] if isinstance(axes, str) else axes
     fields = _read_fields(model, result, gammas, axes)
     leading = max((field.leading for field in fields.values()), key=len)
-    names = _name_axes(result, leading, gammas) if axes is None else list(axes)
+    names = _name_axes(model, result, leading, gammas) if axes is None else list(axes)
     _check_axes(fields, leading, names, gammas)
 
     ticks = {} if gammas is None else {"gamma": gammas}
@@ -98,18 +98,6 @@ def _read_gammas(gammas: Input) -> Float[np.ndarray, "G"]:
 def _read_fields(
     model: Model, result: Any, gammas: _Gammas, axes: Sequence[str] | None
 ) -> dict[str, _Field]:
-    def by_shape(array: np.ndarray) -> _Field | None:
-        for field in (_Field(array, ending) for ending in _ENDINGS):
-            if axes is not None:
-                leads_well = len(field.leading) == len(axes)
-            else:
-                leads_well = (
-                    bool(field.ending) if gammas is None else len(gammas) in field.leading[:2]
-                )
-            if _fits(model, field) and (leads_well or array.ndim == 0):
-                return field
-        return None
-
     if isinstance(result, Rollout):
         shown = result._fields if model.has_actions else ("states", "rewards")
         return {name: _Field(np.asarray(getattr(result, name)), ()) for name in shown}
@@ -117,10 +105,24 @@ def _read_fields(
     fields: dict[str, _Field] = {}
     is_record = hasattr(result, "_asdict")
     declared = _declared_endings(result)
-    for name, array in _named_arrays(model, result).items():
+    arrays = _named_arrays(model, result)
+    readings = {name: _readings(model, array, gammas, axes) for name, array in arrays.items()}
+    certain = {
+        fits[0].leading for fits in readings.values() if len(fits) == 1 and fits[0].array.ndim
+    }
+
+    def by_shape(name: str) -> _Field | None:
+        # The fields of one result share their leading axes, so one can settle another.
+        fits = [field for field in readings[name] if field.leading in certain] or readings[name]
+        if len(fits) > 1:
+            options = [(_likely_axes(field.leading, gammas), field.ending) for field in fits]
+            raise _ambiguous(f"{name} has shape {arrays[name].shape}", options)
+        return fits[0] if fits else None
+
+    for name, array in arrays.items():
         if declared and name not in declared:
             continue
-        field = _Field(array, declared[name]) if declared else by_shape(array)
+        field = _Field(array, declared[name]) if declared else by_shape(name)
         if field is not None and _fits(model, field):
             fields[name] = field
         elif field is not None or not is_record:
@@ -128,6 +130,42 @@ def _read_fields(
     if not any(field.array.ndim for field in fields.values()):
         raise ValueError(_misfit(model, "The result", gammas))
     return fields
+
+
+def _readings(
+    model: Model, array: np.ndarray, gammas: _Gammas, axes: Sequence[str] | None
+) -> list[_Field]:
+    """Every way in which the array's shape can be read."""
+    fits = [field for ending in _ENDINGS if _fits(model, field := _Field(array, ending))]
+    if array.ndim == 0:
+        return fits
+    if axes is not None:
+        return [field for field in fits if len(field.leading) == len(axes)]
+    if gammas is None:
+        return [field for field in fits if field.ending]
+    fits = [field for field in fits if len(gammas) in field.leading[: 1 + model.has_actions]]
+
+    def is_explained(field: _Field) -> bool:
+        is_sweep = len(field.leading) <= 1 + model.has_actions and field.leading[-1] == len(gammas)
+        return is_sweep or bool(field.ending)
+
+    return list(filter(is_explained, fits)) or fits
+
+
+def _likely_axes(leading: tuple[int, ...], gammas: _Gammas) -> list[str]:
+    swept = [] if gammas is None else ["policy"] * (leading[1:2] == gammas.shape) + ["gamma"]
+    return swept + [f"axis_{position}" for position in range(len(swept), len(leading))]
+
+
+def _ambiguous(subject: str, options: list[tuple[list[str], tuple[str, ...]]]) -> ValueError:
+    words = {"S": "state", "A": "action"}
+    ways = [
+        f"axes={names} for ({', '.join([*names, *(words[axis] for axis in ending)])})"
+        for names, ending in options
+    ]
+    return ValueError(
+        f"{subject}, which can be read in more than one way. Pass {', or '.join(ways)}."
+    )
 
 
 def _named_arrays(model: Model, result: Any) -> dict[str, np.ndarray]:
@@ -170,7 +208,7 @@ def _misfit(model: Model, subject: str, gammas: _Gammas) -> str:
     )
 
 
-def _name_axes(result: Any, leading: tuple[int, ...], gammas: _Gammas) -> list[str]:
+def _name_axes(model: Model, result: Any, leading: tuple[int, ...], gammas: _Gammas) -> list[str]:
     """An axis that nothing identifies is named by its position."""
     if isinstance(result, DiscountPath):
         return ["gamma"]
@@ -181,7 +219,10 @@ def _name_axes(result: Any, leading: tuple[int, ...], gammas: _Gammas) -> list[s
     if is_timed:
         names[-1] = "time"
     if gammas is not None:
-        swept = leading[: len(leading) - is_timed][:2]
+        swept = leading[: len(leading) - is_timed][: 1 + model.has_actions]
+        if swept == gammas.shape * 2 and not _declared_endings(result):
+            options = ["policy", "gamma", *names[2:]], ["gamma", *names[1:]]
+            raise _ambiguous(f"The leading axes are {leading}", [(o, ()) for o in options])
         if swept[1:] == gammas.shape:
             names[:2] = "policy", "gamma"
         elif swept[:1] == gammas.shape:

@@ -1,7 +1,8 @@
 """Models from tables with a row for each transition."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Mapping, Set
 from itertools import islice
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from jaxtyping import Bool, Float, Int
 
 from jaxmdp.interop.columns import Columns, Numbering
 from jaxmdp.model import MDP
+from jaxmdp.model.alignment import is_pandas
 from jaxmdp.model.labels import Labels
 from jaxmdp.model.storage import TransitionRewards, pack_entries
 from jaxmdp.support.checks import check_fits, require, sum_tolerance
@@ -37,7 +39,8 @@ def from_table(
     Args:
         initial: a state's label, or a dict or Series from labels to probabilities. By default,
             uniform over the states that are not terminal.
-        terminal: a state's label, or several. Only these states may have no rows of their own.
+        terminal: a state's label, several, or a dict from labels to booleans. Only these states
+            may have no rows of their own.
         time_limit: kept for the caller to pass as `horizon`.
 
     >>> mdp = from_table(
@@ -111,12 +114,44 @@ def _check_complete(
 def _read_terminal(terminal: Any, states: Numbering) -> Bool[np.ndarray, "S"]:
     is_terminal = np.zeros(len(states), bool)
     if terminal is not None:
-        terminal = terminal.tolist() if hasattr(terminal, "tolist") else terminal
-        # A tuple is one label if the table has it, and otherwise a list of them.
-        is_one = isinstance(terminal, str) or not isinstance(terminal, Iterable)
-        listed = [terminal] if is_one or _is_state(terminal, states) else terminal
+        listed = _terminal_labels(terminal, states)
         is_terminal[[_find(label, "terminal", states) for label in listed]] = True
     return is_terminal
+
+
+def _terminal_labels(terminal: Any, states: Numbering) -> list:
+    # With an integer index, booleans may as well belong to the table's rows as to its states.
+    is_keyed = is_pandas(terminal) and terminal.index.dtype.kind not in "iu"
+    if isinstance(terminal, Mapping) or (is_keyed and any(map(_is_flag, terminal))):
+        for label, flag in terminal.items():
+            _find(label, "terminal", states)
+            if not _is_flag(flag):
+                raise ValueError(
+                    f"terminal maps {label!r} to {flag!r}. Map labels to True or False, or give a "
+                    "list of labels."
+                )
+        return [label for label, flag in terminal.items() if flag]
+    terminal = terminal.tolist() if hasattr(terminal, "tolist") else terminal
+    # A tuple is one label if the table has it, and otherwise a list of them.
+    if (
+        isinstance(terminal, str)
+        or not isinstance(terminal, Iterable)
+        or _is_state(terminal, states)
+    ):
+        return [terminal]
+    listed = list(terminal)
+    is_binary = all(isinstance(cell, Real | np.bool_) and cell in (0, 1) for cell in listed)
+    could_be_mask = is_binary and (len(listed) == len(states) or len(set(listed)) < len(listed))
+    if could_be_mask and not isinstance(terminal, Set):
+        raise ValueError(
+            "terminal looks like a mask, but from_table takes labels. Give a set of the terminal "
+            "states' labels, or a dict from labels to True or False."
+        )
+    return listed
+
+
+def _is_flag(cell: Any) -> bool:
+    return isinstance(cell, bool | np.bool_)
 
 
 def _read_initial(initial: Any, states: Numbering) -> Input:
@@ -133,7 +168,7 @@ def _is_state(label: Any, states: Numbering) -> bool:
     return (
         isinstance(label, Hashable)
         and label in states
-        and isinstance(label, bool | np.bool_) == isinstance(next(iter(states)), bool)
+        and _is_flag(label) == isinstance(next(iter(states)), bool)
     )
 
 
