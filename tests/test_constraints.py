@@ -5,6 +5,7 @@ import pytest
 from scipy.optimize import linprog
 
 import jaxmdp as jm
+from jaxmdp.optimize import constraints
 from jaxmdp.optimize.constraints import solve_constrained
 from tests import oracle
 from tests.oracle import assert_close
@@ -83,6 +84,45 @@ def test_the_frontier_in_any_unit(budget, best, multiplier, unit):
     assert_close(result.occupancy, [[(6 - best) / 4, (best - 2) / 4]])
     if multiplier is not None:
         assert_close(result.multipliers, [multiplier / unit])
+
+
+@pytest.mark.parametrize("big", [1e9, 1e20])
+def test_one_huge_entry_loosens_nothing(either_float, big):
+    def solved(rewards, costs, budget):
+        result = solve_constrained(jm.MDP([[[1.0]] * 4], [rewards]), 0.5, [[costs]], [budget])
+        return [result.expected_return, result.costs[0]]
+
+    # Every total is twice the mean of a step's.
+    assert_close(solved([0, 0, 1, 2], [0, 0, 1, big], 1), [1, 1], 1e-6)
+    assert_close(solved([-big, 0, 1.8, 2], [0, 1, 2, 3], 4), [3.6, 4], 1e-6)
+    assert_close(solved([0, 0, 1, 3 * big], [0, 0, 1, big], 1), [3, 1], 1e-6)
+    with pytest.raises(ValueError, match=r"the least .* is 2\."):
+        solved([0, 0, 1, 2], [1, 1, 2, big], 1)
+
+
+def test_an_action_with_a_huge_penalty_is_as_good_as_masked():
+    transitions, rewards, mask, costs, budgets = problem = random_problem(0, 0.99)
+    best, _ = linear_program(*problem, 0.99)
+    rewards[:2, 0], costs[0, 2:4, 0] = -1e15, 1e15
+    assert not mask[:4, 0].any()
+    mdp = jm.MDP(transitions, rewards, initial=0, terminal=[11])
+    result = solve_constrained(mdp, 0.99, costs, budgets)
+    assert_close(result.expected_return, best, 1e-6)
+    assert (result.costs <= budgets * (1 + 1e-6)).all()
+
+
+@pytest.mark.parametrize("policy", [[[0.5, 0.5]], [[1.0, 0.0]]], ids=["over budget", "too poor"])
+def test_a_final_policy_that_misses_is_not_returned(monkeypatch, policy):
+    monkeypatch.setattr(constraints, "policy_from_occupancy", lambda *_, **__: policy)
+    with pytest.raises(jm.ConvergenceError, match="cannot be certified"):
+        solve_constrained(jm.MDP(*ONE_STATE), 0.5, [[[0, 1]]], [0.5])
+
+
+@pytest.mark.parametrize(("reward", "budget"), [(-1, 2), (1, 0)])
+def test_resting_for_free_can_be_the_optimum(reward, budget):
+    mdp = jm.MDP(LOOP_OR_END, [[0, reward], [0, 0]], terminal=[1])
+    result = solve_constrained(mdp, 1, [[[0, 1], [0, 0]]], [budget])
+    assert (result.policy[0].tolist(), result.expected_return, result.costs[0]) == ([1, 0], 0, 0)
 
 
 def test_a_budget_that_misses_only_by_rounding_is_met(float32):

@@ -4,47 +4,68 @@ The occupancy linear program is solved by column generation. Its optimum mixes a
 policies: a small program finds the best mixture of those known and a price for each cost, and
 `solve` finds the policy that does best at those prices. When that one is no gain, the mixture is
 optimal. So transitions are never copied, however they are stored.
+
+Every tolerance is relative to the size of a total: the same total, of the table's magnitudes. A
+huge reward or cost therefore loosens nothing unless the answer incurs it.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeAlias
+from functools import partial
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import jax
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from jaxmdp.control.ending import ending_policy
 from jaxmdp.control.solve import solve
 from jaxmdp.evaluation.occupancy import occupancy
 from jaxmdp.evaluation.problem import numerical_failure
 from jaxmdp.model import MDP, read_gamma
+from jaxmdp.model.alignment import aligned
 from jaxmdp.model.policy import policy_from_occupancy
 from jaxmdp.model.process import check_model, in_default_float
-from jaxmdp.optimize.mixture import Mixture, PerCost, richest, thriftiest
+from jaxmdp.optimize.mixture import Mixer, Mixture, PerCost
+from jaxmdp.optimize.pricing import (
+    NOISE,
+    Choices,
+    Table,
+    best_total,
+    least_size,
+    paying,
+    policy_total,
+    uncertified,
+)
 from jaxmdp.support.arrays import as_floats, default_float, is_staged, is_traced, to_device
 from jaxmdp.support.checks import ConvergenceError, check_shape, require
 from jaxmdp.support.progress import progress_bar
 from jaxmdp.support.summary import summarize
 from jaxmdp.support.types import Input, PerAction, Scalar
 
-_Actions: TypeAlias = Int[np.ndarray, "S"]
-_Table: TypeAlias = Float[np.ndarray, "S A"]
 _Tables: TypeAlias = Float[np.ndarray, "1+C S A"]
 """The rewards, and then each cost."""
 
-_GAP = 1e-9
-"""The search ends when no policy gains more than this, relative to the size of the totals."""
-_AGREEMENT = 1e-6
-"""How closely the final policy must reproduce the totals of its mixture."""
+_Totals: TypeAlias = Float[np.ndarray, "1+C"]
+_T = TypeVar("_T")
+
+_GAP = 1e-12
+"""The search ends when no policy gains more than this."""
+_NEGLIGIBLE = 1e-9
+"""A miss of a budget that counts as none, and a share of a mixture that may be only rounding."""
+_AGREEMENT = 1e-7
+"""How closely the final policy must be shown to meet the budgets and to reach the optimum."""
 _ALMOST_ONE = 1 - 1e-8
 _MOST_POLICIES = 5000
+
+_ending_policy = jax.jit(ending_policy)
 
 
 class ConstrainedSolution(NamedTuple):
     """What `solve_constrained` returns."""
 
     policy: PerAction
-    """Uniform over the legal actions in states that it never visits."""
+    """Uniform over the legal actions in states that it never visits, if γ < 1."""
     expected_return: Scalar
     costs: Float[Array, "C"]
     multipliers: Float[Array, "C"]
@@ -83,10 +104,13 @@ def solve_constrained(mdp: MDP, gamma: Input, costs: Input, budgets: Input) -> C
         mdp = in_default_float(mdp)
         tables = np.concatenate([np.asarray(mdp.rewards)[None], costs])
         search = _Search(mdp, gamma, tables[np.append(True, is_limited)], budgets[is_limited], bar)
-        search.meet_budgets(4 * rounding, np.flatnonzero(is_limited))
-        policy, multipliers[is_limited] = search.maximize()
+        search.meet_budgets(max(4 * rounding, _NEGLIGIBLE), np.flatnonzero(is_limited))
+        policy, achieved, multipliers[is_limited] = search.maximize()
         visits = _visits(mdp, gamma, policy, tables)
-    totals = np.tensordot(tables, visits)
+        totals = np.zeros(len(tables))
+        totals[np.append(True, is_limited)] = achieved
+        for c in np.flatnonzero(~is_limited):
+            totals[1 + c] = policy_total(mdp, gamma, policy, costs[c])
     mass = visits if gamma == 1 else (1 - gamma) * visits
     return ConstrainedSolution(*to_device((policy, totals[0], totals[1:], multipliers, mass)))
 
@@ -94,6 +118,7 @@ def solve_constrained(mdp: MDP, gamma: Input, costs: Input, budgets: Input) -> C
 def _read_constraints(
     mdp: MDP, costs: Input, budgets: Input
 ) -> tuple[Float[np.ndarray, "C S A"], PerCost]:
+    costs = aligned(costs, "costs", mdp.labels, ".SA")
     costs, budgets = as_floats(costs, "costs"), np.atleast_1d(as_floats(budgets, "budgets"))
     check_shape(budgets, "budgets", budgets.shape[:1])
     hint = "That is one (S, A) table for each budget."
@@ -113,90 +138,141 @@ def _read_constraints(
     return costs, budgets
 
 
-def _paying(mdp: MDP, rewards: _Table) -> MDP:
-    return mdp.of(mdp.parts._replace(rewards=to_device(rewards), payoffs=None), mdp.labels)
-
-
-def _visits(mdp: MDP, gamma: float, policy: Input, tables: _Tables) -> _Table:
+def _visits(mdp: MDP, gamma: float, policy: Input, tables: _Tables) -> Table:
     # At γ = 1, a state where the process rests is an end only if it neither pays nor costs.
-    counted = _paying(mdp, np.abs(tables).sum(axis=0))
+    counted = paying(mdp, np.abs(tables).sum(axis=0))
     return np.asarray(occupancy(counted, gamma, policy, normalize=False))
+
+
+class _Column(NamedTuple):
+    """A deterministic policy. In its totals and their sizes the return comes first."""
+
+    actions: Choices
+    totals: _Totals
+    sizes: _Totals
+    ends: bool
 
 
 @dataclass
 class _Search:
-    """The deterministic policies found so far. In each row of totals the return comes first."""
-
     mdp: MDP
     gamma: float
     tables: _Tables
     budgets: PerCost
     bar: Any
-    policies: list[_Actions] = field(default_factory=list)
-    totals: list[Float[np.ndarray, "1+C"]] = field(default_factory=list)
-    scales: Float[np.ndarray, "1+C"] = field(init=False)
-
-    def __post_init__(self) -> None:
-        # The best policy for each table alone is a good beginning, and shows the scale of each.
-        signs = np.append(1, -np.ones(len(self.budgets)))
-        scales = np.max([self._add_best(weights) for weights in np.diag(signs)], axis=0)
-        fallback = np.abs(self.tables).max(axis=(1, 2))
-        self.scales = np.where(scales > 0, scales, np.where(fallback > 0, fallback, 1))
+    columns: list[_Column] = field(default_factory=list)
+    mixer: Mixer = field(init=False)
 
     def meet_budgets(self, rounding: float, positions: Int[np.ndarray, "C"]) -> None:
         """Find a mixture within the budgets, which are stretched if they miss only by rounding."""
-        mixture = self._generate(0, lambda: thriftiest(self._excess()))
-        spent = mixture.weights @ np.array(self.totals)[:, 1:]
-        if (spent - self.budgets > rounding * np.abs(self.budgets) + _GAP * self.scales[1:]).any():
-            raise self._infeasible(spent, positions)
+        # The best policy for each table alone is a good beginning.
+        alone = np.diag(np.append(1, -np.ones(len(self.budgets))))
+        self.columns += [self._propose(weights) for weights in alone]
+        nearest = self._approach(self.budgets)
+        if self.mixer.is_within_budgets:
+            return
+        spent = self._approach(self.budgets + rounding * abs(self.budgets))
+        if not self.mixer.is_within_budgets:
+            least = np.array([self._prove(weights)[0].totals for weights in alone[1:]])
+            raise self._infeasible(least[:, 1:].diagonal(), nearest, positions)
         self.budgets = np.maximum(self.budgets, spent)
+        self._approach(self.budgets)
 
-    def maximize(self) -> tuple[_Table, PerCost]:
-        """The optimal policy and the multipliers."""
-        mixture = self._generate(1, lambda: richest(self._scaled()[:, 0], self._excess()))
-        mixed = sum(
-            mixture.weights[i] * self._visits_of(self.policies[i])[0]
-            for i in np.flatnonzero(mixture.weights)
-        )
-        policy = np.asarray(policy_from_occupancy(mixed, action_mask=self.mdp.action_mask))
-        achieved = np.tensordot(self.tables, _visits(self.mdp, self.gamma, policy, self.tables))
-        planned = mixture.weights @ self._scaled()
-        if not np.allclose(achieved / self.scales, planned, _AGREEMENT, _AGREEMENT):
+    def maximize(self) -> tuple[Table, _Totals, PerCost]:
+        """The optimal policy, its totals and the multipliers."""
+        (weights, prices), bound = self._generate(1, self.mixer.richest)
+        ceiling = bound + prices @ self.budgets
+        # A negligible share would keep a policy from resting, but one of a huge total is needed.
+        tidy = np.where(weights > _NEGLIGIBLE, weights, 0)
+        for shares in [tidy, weights] if (tidy != weights).any() else [weights]:
+            used = [self.columns[i] for i in np.flatnonzero(shares)]
+            visits = np.array([self._visits_of(column.actions)[0] for column in used])
+            mixed = np.tensordot(shares[shares > 0], visits, 1)
+            policy = self._policy_of(mixed)
+            totals = np.array([policy_total(self.mdp, self.gamma, policy, t) for t in self.tables])
+            slack = np.tensordot(abs(self.tables), mixed) * self._agreement(used)
+            gap, excess = ceiling - totals[0], totals[1:] - self.budgets
+            is_optimal = gap <= slack[0] + _NEGLIGIBLE / _AGREEMENT * prices @ slack[1:]
+            if is_optimal and (excess <= slack[1:]).all():
+                return policy, totals, prices
+        if self.gamma == 1 and any(map(partial(self._may_rest_in, mixed), used, visits)):
             raise ConvergenceError(
-                "No stationary policy attains the optimum. At gamma = 1 that happens when the best "
-                "plan is to stay in a state for ever only some of the time. Use gamma < 1."
+                "No stationary policy follows the best plan found, which is to stay in a state "
+                "for ever only some of the time. Use gamma < 1."
             )
-        return policy, mixture.prices * self.scales[0] / self.scales[1:]
+        raise uncertified(
+            f"the policy found returns {totals[0]:.10g} where {ceiling:.10g} may be possible, and "
+            f"spends {totals[1:].tolist()} of the budgets {self.budgets.tolist()}"
+        )
 
-    def _generate(self, return_weight: float, mix: Callable[[], Mixture]) -> Mixture:
-        """Add policies until none improves on `mix()` at its own prices."""
-        while len(self.policies) < _MOST_POLICIES:
+    def _approach(self, budgets: PerCost) -> PerCost:
+        """The costs of a mixture that is within `budgets`, or else as near as can be."""
+        units = np.where(budgets != 0, abs(budgets), [least_size(t) for t in self.tables[1:]])
+        self.mixer = Mixer(budgets, units)
+        for column in self.columns:
+            self._offer(column)
+        (weights, prices), bound = self._generate(0, self.mixer.thriftiest)
+        spent = weights @ np.array([column.totals[1:] for column in self.columns])
+        sizes = weights @ np.array([column.sizes[1:] for column in self.columns])
+        if bound + prices @ spent > self._agreement(self.columns) * prices @ sizes:
+            raise uncertified("rounding hides whether the budgets can be met")
+        return spent
+
+    def _generate(self, return_weight: float, mix: Callable[[], Mixture]) -> tuple[Mixture, float]:
+        """Add policies until none improves on `mix()` at its own prices. Bound the best worth."""
+        while len(self.columns) < _MOST_POLICIES:
             mixture = mix()
             weights = np.append(return_weight, -mixture.prices)
             if not weights.any():
-                return mixture
-            self._add_best(weights / self.scales)
-            worth = self._scaled() @ weights
-            if worth[-1] <= worth[:-1].max() + _GAP:
-                return mixture._replace(weights=np.append(mixture.weights, 0))
+                return mixture, 0.0
+            column = self._propose(weights)
+            if not self._improves(column, mixture, weights):
+                column, bound = self._prove(weights)
+                if not self._improves(column, mixture, weights):
+                    return mixture, bound
+            self.columns.append(column)
+            self._offer(column)
         raise ConvergenceError(
             f"The optimum was not found among {_MOST_POLICIES:,} policies. Use fewer constraints."
         )
 
-    def _add_best(self, weights: Float[np.ndarray, "1+C"]) -> Float[np.ndarray, "1+C"]:
-        """Add the best policy for the tables so weighted. Give its totals' sizes, 0 if endless."""
-        priced = _paying(self.mdp, np.tensordot(weights, self.tables, 1))
-        actions, _ = self._at_gamma(lambda gamma: np.asarray(solve(priced, gamma).actions))
-        visits, ends = self._visits_of(actions)
-        self.policies.append(actions)
-        self.totals.append(np.tensordot(self.tables, visits))
-        self.bar.update()
-        return np.tensordot(np.abs(self.tables), visits) * ends
+    def _offer(self, column: _Column) -> None:
+        # Rounding must not decide which of two policies that spend the same is within a budget.
+        self.mixer.add(column.totals[0], (column.totals - NOISE * column.sizes)[1:])
 
-    def _visits_of(self, actions: _Actions) -> tuple[_Table, bool]:
+    def _improves(self, column: _Column, mixture: Mixture, weights: _Totals) -> bool:
+        if any(np.array_equal(column.totals, known.totals) for known in self.columns):
+            return False
+        totals = mixture.weights @ np.array([known.totals for known in self.columns])
+        sizes = mixture.weights @ np.array([known.sizes for known in self.columns])
+        return bool(weights @ (column.totals - totals) > _GAP * abs(weights) @ sizes)
+
+    def _propose(self, weights: _Totals) -> _Column:
+        """A policy that is best for the tables so weighted, as far as one solve can tell."""
+        priced = paying(self.mdp, self._priced(weights))
+        return self._column(self._at_gamma(lambda g: np.asarray(solve(priced, g).actions))[0])
+
+    def _prove(self, weights: _Totals) -> tuple[_Column, float]:
+        """The best policy for the tables so weighted, and a worth that none exceeds."""
+        priced = self._priced(weights)
+        (actions, bound), _ = self._at_gamma(lambda gamma: best_total(self.mdp, gamma, priced))
+        return self._column(actions), bound
+
+    def _priced(self, weights: _Totals) -> Table:
+        # Where a huge reward and its price cancel, their rounding must not pass for a gain.
+        doubt = NOISE * np.tensordot(abs(weights), abs(self.tables), 1)
+        return np.tensordot(weights, self.tables, 1) - doubt
+
+    def _column(self, actions: Choices) -> _Column:
+        visits, ends = self._visits_of(actions)
+        self.bar.update()
+        totals, sizes = (np.tensordot(t, visits) for t in (self.tables, abs(self.tables)))
+        return _Column(actions, totals, sizes, ends)
+
+    def _visits_of(self, actions: Choices) -> tuple[Table, bool]:
         return self._at_gamma(lambda gamma: _visits(self.mdp, gamma, actions, self.tables))
 
-    def _at_gamma(self, function: Callable[[float], np.ndarray]) -> tuple[np.ndarray, bool]:
+    def _at_gamma(self, function: Callable[[float], _T]) -> tuple[_T, bool]:
         """`function(γ)`, and whether that was finite.
 
         At γ = 1 a loop that pays for ever may still be worth a few turns within the budgets. With
@@ -209,16 +285,31 @@ class _Search:
                 raise
             return function(_ALMOST_ONE), False
 
-    def _scaled(self) -> Float[np.ndarray, "N 1+C"]:
-        return np.array(self.totals) / self.scales
+    def _agreement(self, columns: list[_Column]) -> float:
+        """The totals of a policy that never ends are only those of a γ near 1."""
+        return _AGREEMENT * (1 if all(column.ends for column in columns) else 100)
 
-    def _excess(self) -> Float[np.ndarray, "N C"]:
-        return self._scaled()[:, 1:] - self.budgets / self.scales[1:]
+    def _policy_of(self, visits: Table) -> Table:
+        legal = self.mdp.action_mask
+        if self.gamma == 1:
+            # States where the process rests count no visits, and must not be left at random.
+            is_visited = visits.any(axis=1, keepdims=True)
+            busy = abs(self.tables).sum(axis=0) + is_visited
+            resting = np.asarray(_ending_policy(self.mdp.kernel, busy, legal))
+            is_free = is_visited | np.asarray(self.mdp.terminal)[:, None]
+            visits = np.where(is_free, visits, resting[:, None] == np.arange(visits.shape[1]))
+        return np.asarray(policy_from_occupancy(visits, action_mask=legal))
 
-    def _infeasible(self, nearest: PerCost, positions: Int[np.ndarray, "C"]) -> ValueError:
-        least = np.min(self.totals, axis=0)[1:]
-        if (least > self.budgets).any():
-            c = ((least - self.budgets) / self.scales[1:]).argmax()
+    def _may_rest_in(self, mixed: Table, column: _Column, visits: Table) -> bool:
+        """Whether this policy idles, uncounted, in a state that the mixture leaves."""
+        is_free = ~self.tables[:, np.arange(len(mixed)), column.actions].any(axis=0)
+        return bool((is_free & mixed.any(axis=1) & ~visits.any(axis=1)).any())
+
+    def _infeasible(
+        self, least: PerCost, nearest: PerCost, positions: Int[np.ndarray, "C"]
+    ) -> ValueError:
+        if (is_over := least - self.budgets > _NEGLIGIBLE * abs(self.budgets)).any():
+            c = is_over.argmax()
             return ValueError(
                 f"The budgets cannot be met: budgets[{positions[c]}] is {self.budgets[c]:.8g}, "
                 f"but the least that any policy spends of costs[{positions[c]}] is {least[c]:.8g}."
