@@ -305,6 +305,9 @@ def test_pandas_arguments_of_a_call_are_read_by_label():
     assert_close(jm.backup(mdp, 0.5, shuffled(values), shuffled(POLICY)), (POLICY * table).sum(1))
     assert_close(jm.backup(mdp, 0.5, pd.Series(values), shuffled([1, 0, 0])), table.flat[[1, 2, 4]])
     assert_close(jm.softmax_policy(mdp, shuffled(np.log(POLICY))), POLICY)
+    assert_close(jm.sweep(mdp, [0], [shuffled(POLICY)]), [[(POLICY * R).sum(axis=1)]])
+    with pytest.raises(TypeError, match="to_numpy"):
+        jm.objectives.imitation(shuffled(POLICY / 3))
 
 
 @pytest.mark.parametrize(

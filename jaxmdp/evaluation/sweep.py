@@ -17,6 +17,7 @@ from jaxmdp.evaluation.values import values
 from jaxmdp.linalg import Discount
 from jaxmdp.linalg.discount import DELICATE
 from jaxmdp.model import Model
+from jaxmdp.model.alignment import aligned
 from jaxmdp.model.gamma import remembering
 from jaxmdp.model.process import check_model
 from jaxmdp.support.arrays import as_array, as_floats, is_integer, is_staged, is_traced
@@ -64,7 +65,7 @@ def sweep(
     near_one = is_traced(gammas) or bool((1 - gammas < DELICATE).any())
     has_policy_axis = False
     if policies is not None:
-        policies = policies if isinstance(policies, jax.Array) else as_array(policies, "policies")
+        policies = _read_policies(policies, model)
         has_policy_axis = _is_batch(policies, model)
         policies = policies if has_policy_axis else policies[None]
     example = jax.tree.map(
@@ -77,6 +78,15 @@ def sweep(
     if not is_traced(grid, results) and np.asarray(failed).any():
         _explain(grid, *np.argwhere(np.asarray(failed))[0])
     return results
+
+
+def _read_policies(policies: Input, model: Model) -> Any:
+    if isinstance(policies, jax.Array):
+        return policies
+    array = as_array(policies, "policies")
+    two_axes = ".S" if _is_batch(array, model) else "SA"
+    ordered = aligned(policies, "policies", model.labels, "S", two_axes, ".SA")
+    return array if ordered is policies else as_array(ordered, "policies")
 
 
 def _is_batch(policies: Any, model: Model) -> bool:

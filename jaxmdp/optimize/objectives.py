@@ -16,6 +16,7 @@ from jaxmdp.evaluation.occupancy import check_normalizable
 from jaxmdp.evaluation.problem import Problem
 from jaxmdp.evaluation.stopping import read_positive
 from jaxmdp.model import MDP, read_gamma
+from jaxmdp.model.alignment import aligned, is_pandas
 from jaxmdp.model.process import check_model
 from jaxmdp.optimize.entropy import x_log_x
 from jaxmdp.support.arrays import as_floats, is_traced, namespace
@@ -79,6 +80,11 @@ def imitation(target: Input, *, divergence: str = "jensen_shannon") -> Objective
     -0.6931
     """
     check_choice(divergence, "divergence", _DIVERGENCES)
+    if is_pandas(target) and any(keys.tolist() != list(range(len(keys))) for keys in target.axes):
+        raise TypeError(
+            "imitation has no model against which to match the labels of target. "
+            "Put it in the model's order with .reindex, and pass .to_numpy()."
+        )
     target = as_floats(target, "target")
     _check_distribution(target, "target")
     return Partial(_DIVERGENCES[divergence], target)
@@ -90,12 +96,12 @@ def _entropy_regularized(temperature: Scalar, mdp: MDP, gamma: Input, occupancy:
 
 
 def _minus_jensen_shannon(target: Input, mdp: MDP, gamma: Input, occupancy: Input) -> Scalar:
-    mass, wanted = _aligned(mdp, occupancy, target)
+    mass, wanted = _comparable(mdp, occupancy, target)
     return (x_log_x((mass + wanted) / 2) - (x_log_x(mass) + x_log_x(wanted)) / 2).sum()
 
 
 def _minus_kl(target: Input, mdp: MDP, gamma: Input, occupancy: Input) -> Scalar:
-    mass, wanted = _aligned(mdp, occupancy, target)
+    mass, wanted = _comparable(mdp, occupancy, target)
     counted = _played(mdp) if target.ndim == 2 else _played(mdp).any(axis=1)
     valid = require(
         (target > 0) | ~counted,
@@ -128,13 +134,13 @@ def _played(mdp: MDP) -> Bool[Array | np.ndarray, "S A"]:
 
 def _read_occupancy(mdp: MDP, occupancy: Input) -> PerAction:
     check_model(mdp, needs_actions=True)
-    mass = as_floats(occupancy, "occupancy")
+    mass = as_floats(aligned(occupancy, "occupancy", mdp.labels, "SA"), "occupancy")
     check_shape(mass, "occupancy", mdp.kernel.shape)
     valid = _check_mass(mass, "occupancy") & mdp.is_valid
     return poison(jnp.where(_played(mdp), jnp.asarray(mass, float), 0), valid)
 
 
-def _aligned(mdp: MDP, occupancy: Input, target: Input) -> tuple[Float[Array, "S *A"], ...]:
+def _comparable(mdp: MDP, occupancy: Input, target: Input) -> tuple[Float[Array, "S *A"], ...]:
     """The occupancy and the target, in the target's shape and without what is left out."""
     mass = _read_occupancy(mdp, occupancy)
     check_shape(target, "target", mass.shape, mass.shape[:1])

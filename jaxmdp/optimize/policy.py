@@ -13,6 +13,7 @@ from jaxtyping import Array, Float, PyTree
 
 from jaxmdp.evaluation.problem import numerical_failure
 from jaxmdp.model import MDP, read_gamma
+from jaxmdp.model.alignment import aligned
 from jaxmdp.model.process import check_model, in_default_float
 from jaxmdp.optimize.ascent import Ascent, Position, Trace
 from jaxmdp.optimize.landscape import Landscape
@@ -213,6 +214,7 @@ def _read_params(mdp: MDP, policy: Any, params: PyTree) -> PyTree:
         if not leaves or not all(is_float(jnp.asarray(leaf)) for leaf in leaves):
             raise TypeError("A policy function needs params, a pytree of floats to begin from.")
         return params
+    params = aligned(params, "params", mdp.labels, "SA")
     logits = np.zeros(mdp.kernel.shape) if params is None else as_floats(params, "params")
     hint = "Without a policy function, they are the logits."
     check_shape(logits, "params", mdp.kernel.shape, hint=hint)

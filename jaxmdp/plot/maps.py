@@ -7,6 +7,7 @@ import numpy as np
 from jaxtyping import Float, Shaped
 
 from jaxmdp.model import Model
+from jaxmdp.model.alignment import aligned
 from jaxmdp.model.policy import read_policy
 from jaxmdp.model.process import check_model, in_default_float
 from jaxmdp.plot.canvas import (
@@ -56,7 +57,7 @@ def values(
             (row, column). By default the action labels must be such names.
     """
     model = _read_model(model)
-    numbers = read_finite(values, "values")
+    numbers = read_finite(aligned(values, "values", model.labels, "S"), "values")
     check_shape(numbers, "values", (model.num_states,), hint=_ONE_AT_A_TIME)
     grid = _Grid.read(model, find_cells(model, shape), policy, moves)
     return grid.draw(ax, numbers, "value", cmap="viridis")
@@ -77,7 +78,7 @@ def occupancy(
     states. The colours follow the square root, so that rare visits can be told from none.
     """
     model = _read_model(model)
-    mass = read_finite(occupancy, "occupancy")
+    mass = read_finite(aligned(occupancy, "occupancy", model.labels, "S", "SA"), "occupancy")
     check_shape(mass, "occupancy", (model.num_states,), model.kernel.shape, hint=_ONE_AT_A_TIME)
     require(
         mass >= -1e-6 * mass.max(),  # Rounding may leave an unvisited state just below zero.
