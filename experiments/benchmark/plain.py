@@ -26,7 +26,51 @@ def occupancy(transitions, rewards, gamma, policy):
     return mrp_values(chain(transitions, rewards, policy)[0].T, start, gamma)[:, None] * policy
 
 
-def policy_iteration(transitions, rewards, gamma):
+def advantages(transitions, rewards, gamma, policy):
+    current = values(transitions, rewards, gamma, policy)
+    return rewards + gamma * transitions @ current - current[:, None]
+
+
+def successor_matrix(transitions, rewards, gamma, policy):
+    return jnp.linalg.inv(jnp.eye(len(rewards)) - gamma * chain(transitions, rewards, policy)[0])
+
+
+def backup(transitions, rewards, gamma, policy):
+    return (policy * (rewards + gamma * (transitions @ rewards[:, 0]))).sum(axis=1)
+
+
+def finite_values(transitions, rewards, gamma, policy, horizon):
+    matrix, paid = chain(transitions, rewards, policy)
+    return lax.fori_loop(0, horizon, lambda _, v: paid + gamma * (matrix @ v), jnp.zeros_like(paid))
+
+
+def state_distribution(transitions, rewards, gamma, policy, horizon):
+    matrix, paid = chain(transitions, rewards, policy)
+    start = jnp.full_like(paid, 1 / len(paid))
+    return lax.scan(lambda now, _: (now @ matrix, now), start, length=horizon)[1]
+
+
+def backward_induction(transitions, rewards, gamma, _, horizon):
+    def back_up(later, _):
+        current = (rewards + gamma * (transitions @ later)).max(axis=1)
+        return current, current
+
+    return lax.scan(back_up, jnp.zeros(len(rewards)), length=horizon, reverse=True)[1]
+
+
+def soft_policy_iteration(transitions, rewards, gamma, _):
+    """At temperature 1."""
+
+    def improve(state):
+        log_policy = jax.nn.log_softmax(rewards + gamma * (transitions @ state[0]))
+        current = values(transitions, rewards - log_policy, gamma, jnp.exp(log_policy))
+        margin = jnp.finfo(current.dtype).eps ** 0.5 * jnp.abs(current).max()
+        return current, jnp.abs(current - state[0]).max() > margin
+
+    return lax.while_loop(lambda state: state[1], improve, (jnp.zeros(len(rewards)), True))[0]
+
+
+def policy_iteration(transitions, rewards, gamma, _):
     states = jnp.arange(len(rewards))
 
     def improve(state):

@@ -15,6 +15,7 @@ import jaxmdp as jm
 from experiments.benchmark.timing import duration, peak_megabytes
 
 MODELS = {
+    "1e4": partial(jm.examples.garnet, 10**4, 4, 5, sparse=True),
     "1e5": partial(jm.examples.garnet, 10**5, 4, 5, sparse=True),
     "1e6": partial(jm.examples.garnet, 10**6, 4, 5, sparse=True),
     "1e7": partial(jm.examples.garnet, 10**7, 4, 5, sparse=True),
@@ -28,16 +29,21 @@ def timed(call):
     return result, duration(time.perf_counter() - start)
 
 
+def warm(call):
+    jax.block_until_ready(call())
+    return timed(call)
+
+
 def run(name: str) -> str:
     jax.config.update("jax_enable_x64", True)
     mdp, building = timed(MODELS[name])
     if name == "inventory":
         times = [timed(lambda: jm.solve(mdp, 0.99, tol=1e-4))[1], "", ""]
     else:
-        policy, solving = timed(lambda: jm.solve(mdp, 0.99).policy)
+        policy, solving = warm(lambda: jm.solve(mdp, 0.99).policy)
         gradient = jax.jit(jax.grad(lambda policy, mdp: jm.expected_return(mdp, 0.99, policy)))
         others = partial(jm.values, mdp, 0.99, policy), partial(gradient, policy, mdp)
-        times = [solving, *(timed(call)[1] for call in others)]
+        times = [solving, *(warm(call)[1] for call in others)]
     cells = [f"{mdp.num_states:,}", building, *times, f"{peak_megabytes():,.0f} MB"]
     return f"| {' | '.join(cells)} |"
 

@@ -38,29 +38,43 @@ def chain_models(size: int, seed: int) -> dict[str, jm.MDP]:
     }
 
 
+def optimal_values(mdp, gamma, _, **options):
+    return jm.solve(mdp, gamma, **options).values
+
+
+def finite(function):
+    return partial(function, horizon=50)
+
+
+PAIRS = {
+    "values": (jm.values, plain.values),
+    "occupancy": (jm.occupancy, plain.occupancy),
+    "gradient": (jax.grad(jm.expected_return, 2), jax.grad(plain.expected_return, 3)),
+    "advantages": (jm.advantages, plain.advantages),
+    "successor matrix": (jm.successor_matrix, plain.successor_matrix),
+    "backup": (lambda m, gamma, policy: jm.backup(m, gamma, m.rewards[:, 0], policy), plain.backup),
+    "finite values": (finite(jm.values), finite(plain.finite_values)),
+    "distributions": (
+        lambda mdp, _, policy: finite(jm.state_distribution)(mdp, policy),
+        finite(plain.state_distribution),
+    ),
+    "solve": (optimal_values, plain.policy_iteration),
+    "soft solve": (partial(optimal_values, temperature=1.0), plain.soft_policy_iteration),
+    "finite solve": (finite(optimal_values), finite(plain.backward_induction)),
+}
+"""Ours takes (model, γ, policy), and theirs (P, r, γ, policy)."""
+
+
 def calls(size: int, batches: list[int]) -> Iterator[tuple]:
     """(name, ours, theirs, gammas, policies, is jitted). None means that one is not batched."""
-
-    def control(mdp, gamma, _):
-        return jm.solve(mdp, gamma).values
-
-    def plain_control(transitions, rewards, gamma, _):
-        return plain.policy_iteration(transitions, rewards, gamma)
-
-    pairs = {
-        "values": (jm.values, plain.values),
-        "occupancy": (jm.occupancy, plain.occupancy),
-        "gradient": (jax.grad(jm.expected_return, 2), jax.grad(plain.expected_return, 3)),
-        "solve": (control, plain_control),
-    }
-    for name, (ours, theirs) in pairs.items():
+    for name, (ours, theirs) in PAIRS.items():
         yield f"{name}, eager", ours, theirs, None, None, False
         yield f"{name}, jit", ours, theirs, None, None, True
-        weight = 20 if name == "solve" else 1
+        weight = 20 if "solve" in name else 1
         for count in (n for n in batches if weight * n * max(size, 40) ** 3 <= _MOST_WORK // 8):
             mapped = jax.vmap(ours, (None, 0, None)), jax.vmap(theirs, (None, None, 0, None))
             yield f"{name}, {count:,} gammas", *mapped, count, None, True
-            if name != "solve":
+            if "solve" not in name:
                 mapped = jax.vmap(ours, (None, None, 0)), jax.vmap(theirs, (None, None, None, 0))
                 yield f"{name}, {count:,} policies", *mapped, None, count, True
 
@@ -94,8 +108,8 @@ def survey(size: int, options: argparse.Namespace) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("only", nargs="*", help="run the calls whose names contain any of these")
-    parser.add_argument("--sizes", type=int, nargs="+", default=[5, 16, 17, 64, 128, 400, 1000])
-    parser.add_argument("--batches", type=int, nargs="*", default=[10, 10_000])
+    parser.add_argument("--sizes", type=int, nargs="+", default=[5, 16, 17, 64, 255, 256, 1000])
+    parser.add_argument("--batches", type=int, nargs="*", default=[1, 10, 10_000])
     parser.add_argument("--float32", action="store_true")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()

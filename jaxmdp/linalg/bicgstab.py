@@ -6,6 +6,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import lax
 
+from jaxmdp.linalg.band import Band
 from jaxmdp.linalg.refinement import refine
 from jaxmdp.linalg.system import ROUNDING, Equation
 from jaxmdp.support.arrays import dot
@@ -17,13 +18,32 @@ _FIRST_ROUND = 64
 _DIVERGED = 1e8
 
 
-def solve_iteratively(equation: Equation, start: PerState | None) -> PerState:
-    return refine(equation, partial(correct, equation), start)
+def solve_iteratively(equation: Equation, start: PerState | None, *, on_cpu: bool) -> PerState:
+    band = Band.of(equation) if on_cpu else None
+    return refine(equation, partial(correct, equation, band=band), start)
 
 
-def _leap(equation: Equation, x: PerState) -> PerState:
-    """(γP)^_POWER x."""
-    return lax.fori_loop(0, _POWER, lambda _, x: equation.step(x), x)
+class _Preconditioner(NamedTuple):
+    """An approximate inverse M: that of the band if it dominates, or else I + γP + (γP)² + …"""
+
+    equation: Equation
+    band: Band | None
+
+    def apply(self, y: PerState) -> PerState:
+        first, is_banded = self._begin(y)
+        terms = jnp.where(is_banded, 1, _POWER)
+        return lax.fori_loop(1, terms, lambda _, x: y + self.equation.step(x), first)
+
+    def leftover(self, y: PerState) -> PerState:
+        """y − (I − γP) M y. For the series, that is (γP)^_POWER y."""
+        first, is_banded = self._begin(y)
+        steps = jnp.where(is_banded, 1, _POWER)
+        return lax.fori_loop(0, steps, lambda _, x: self.equation.step(x), first) + (y - first)
+
+    def _begin(self, y: PerState) -> tuple[PerState, Flag | bool]:
+        if self.band is None:
+            return y, False
+        return lax.cond(self.band.dominates, self.band.solve, lambda y: y, y), self.band.dominates
 
 
 class _Round(NamedTuple):
@@ -34,12 +54,17 @@ class _Round(NamedTuple):
 
 
 def correct(
-    equation: Equation, rhs: PerState, wanted: Scalar, only_round: Count | None = None
+    equation: Equation,
+    rhs: PerState,
+    wanted: Scalar,
+    only_round: Count | None = None,
+    band: Band | None = None,
 ) -> tuple[PerState, Scalar]:
     """Alternate BiCGSTAB with backups, which always converge, in rounds that double in length.
 
     It returns a correction and the norm of its residual. `only_round` is the length of just one.
     """
+    inverse = _Preconditioner(equation, band)
     first = jnp.int32(_FIRST_ROUND) if only_round is None else only_round
     longest = max(2**17, min(16 * len(rhs), 2**29)) if only_round is None else only_round
     # Scaling keeps the inner products clear of underflow when the right-hand side is tiny.
@@ -47,12 +72,12 @@ def correct(
     wanted = jnp.maximum(wanted / scale, 1e3 * ROUNDING)
 
     def back_up(state: _Round) -> _Round:
-        residual = _leap(equation, state.residual)
+        residual = inverse.leftover(state.residual)
         solution = state.solution + state.residual
         return _Round(solution, residual, equation.norm(residual), state.length - 1)
 
     def advance(state: _Round) -> _Round:
-        gained, residual, norm = _bicgstab(equation, state.residual, wanted, state.length)
+        gained, residual, norm = _bicgstab(inverse, state.residual, wanted, state.length)
         backups = jnp.where(norm > state.norm / 10, 2 * state.length, 0)
         ended = lax.while_loop(
             lambda state: (state.length > 0) & (state.norm > wanted),
@@ -65,11 +90,7 @@ def correct(
     end = lax.while_loop(
         lambda state: (state.norm > wanted) & (state.length <= longest), advance, start
     )
-    # I − G^n = (I − G)(I + G + … + G^(n−1)), so the correction is that sum times the solution.
-    correction = lax.fori_loop(
-        1, _POWER, lambda _, x: end.solution + equation.step(x), end.solution
-    )
-    return scale * correction, scale * end.norm
+    return scale * inverse.apply(end.solution), scale * end.norm
 
 
 class _State(NamedTuple):
@@ -85,17 +106,18 @@ class _State(NamedTuple):
 
 
 def _bicgstab(
-    equation: Equation, rhs: PerState, wanted: Scalar, max_steps: Count
+    inverse: _Preconditioner, rhs: PerState, wanted: Scalar, max_steps: Count
 ) -> tuple[PerState, PerState, Scalar]:
     """The iterate with the least residual, which may be zero; that residual; and its norm."""
+    equation = inverse.equation
     # A sparse right-hand side is soon orthogonal to the residuals, so it makes a poor shadow.
     shadow = rhs + equation.norm(rhs) / len(rhs) * _scrambled(len(rhs))
 
     def advance(state: _State) -> _State:
-        image = state.direction - _leap(equation, state.direction)
+        image = state.direction - inverse.leftover(state.direction)
         alpha = state.overlap / dot(shadow, image)
         halfway = state.residual - alpha * image
-        smoothed = halfway - _leap(equation, halfway)
+        smoothed = halfway - inverse.leftover(halfway)
         omega = jnp.nan_to_num(dot(smoothed, halfway) / dot(smoothed, smoothed))
         solution = state.solution + alpha * state.direction + omega * halfway
         residual = halfway - omega * smoothed

@@ -321,7 +321,7 @@ class _Group:
             # Next to γ = 1, backups may have shifted it by far more than the solution's size.
             is_usable = (equation.discount.complement >= DELICATE) & jnp.isfinite(start).all()
             start = jnp.where(is_usable, start, 0)
-        return solve_iteratively(equation, start)
+        return solve_iteratively(equation, start, on_cpu=self.on_cpu)
 
     @property
     def _budget(self) -> int:

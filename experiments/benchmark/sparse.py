@@ -1,0 +1,74 @@
+"""Sparse chains beside SciPy: its sparse LU, or BiCGSTAB where random successors would fill that in.
+
+Run `python -m experiments.benchmark.sparse`. A ratio over 1 means that jaxmdp is the faster.
+"""
+
+import argparse
+import math
+from functools import partial
+
+import jax
+import numpy as np
+import scipy.sparse
+from scipy.sparse.linalg import bicgstab, spsolve
+
+import jaxmdp as jm
+from experiments.benchmark import models
+from experiments.benchmark.timing import disagreement, duration, measure
+
+
+def chains(size: int, seed: int) -> dict[str, scipy.sparse.csr_array]:
+    def under_first_action(mdp):
+        return scipy.sparse.csr_array(models.as_scipy(mdp)[:: mdp.num_actions])
+
+    grid = models.as_scipy(models.slippery_grid(math.isqrt(size), seed, sparse=True))
+    forward = scipy.sparse.eye_array(size, k=1) + scipy.sparse.eye_array(size, k=1 - size)
+    return {
+        "mixing": under_first_action(jm.examples.garnet(size, 1, 5, seed=seed, sparse=True)),
+        "grid": scipy.sparse.csr_array(sum(grid[action::4] for action in range(4)) / 4),
+        "walk": scipy.sparse.csr_array(0.6 * forward + 0.4 * forward.T),
+        "periodic": scipy.sparse.csr_array(forward),
+    }
+
+
+def with_scipy(matrix, rhs, gamma: float, *, fills_in: bool) -> np.ndarray:
+    system = scipy.sparse.eye_array(len(rhs)) - gamma * matrix
+    if fills_in:
+        return bicgstab(system, rhs, rtol=1e-9 * (1 - gamma))[0]
+    return spsolve(system.tocsc(), rhs)
+
+
+def survey(size: int, seed: int) -> None:
+    matrices = chains(size, seed)
+    print(f"\n| {size:,} states | {' | '.join(matrices)} |\n|{'---|' * (len(matrices) + 1)}")
+    for function in (jm.values, jm.state_occupancy):
+        for gamma in (0.99, 0.9999):
+            cells = []
+            for kind, matrix in matrices.items():
+                random = np.random.default_rng(seed).dirichlet(np.ones(matrix.shape[0]))
+                mine = measure(
+                    partial(function, jm.MRP(matrix, random, initial=random), gamma), 0.2
+                )
+                given = (
+                    (matrix, random) if function is jm.values else (matrix.T, (1 - gamma) * random)
+                )
+                other = measure(partial(with_scipy, *given, gamma, fills_in=kind == "mixing"), 0.2)
+                agree = disagreement(mine.answer, other.answer) < 1e-7
+                cells.append(
+                    f"{duration(mine.warm)}, {other.warm / mine.warm:.2f}×{'' if agree else ' DIFFERS'}"
+                )
+            print(f"| {function.__name__}, γ = {gamma} | {' | '.join(cells)} |", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--sizes", type=int, nargs="+", default=[900, 10_000, 90_000])
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+    jax.config.update("jax_enable_x64", True)
+    for size in options.sizes:
+        survey(size, options.seed)
+
+
+if __name__ == "__main__":
+    main()
