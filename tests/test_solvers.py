@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.sparse
+from scipy.sparse.linalg import spsolve
 
 import jaxmdp as jm
 from tests import oracle
@@ -137,6 +138,19 @@ def test_a_large_sparse_chain_next_to_one():
     shift = scipy.sparse.eye_array(size, k=1) + scipy.sparse.eye_array(size, k=1 - size)
     model = jm.MRP((shift + shift.T) / 2, np.ones(size))
     assert_close(jm.values(model, gamma), np.full(size, 2.0**36))
+
+
+@pytest.mark.parametrize("gamma", [1 - 1e-6, 1])
+def test_a_long_walk_with_a_drift_and_an_end_in_the_middle(gamma):
+    size = 20_000
+    shift = scipy.sparse.eye_array(size, k=1) + scipy.sparse.eye_array(size, k=1 - size)
+    alive = np.arange(size) != size // 2
+    matrix, rewards = 0.6 * shift + 0.4 * shift.T, alive * np.random.default_rng(0).random(size)
+    model = jm.MRP(matrix, rewards, terminal=~alive, initial=0)
+    system = (scipy.sparse.eye_array(size) - gamma * matrix * alive[:, None]).tocsc()
+    assert_close(jm.values(model, gamma), spsolve(system, rewards))
+    visits = jm.state_occupancy(model, gamma, normalize=False)
+    assert_close(visits * alive, alive * spsolve(system.T, 1.0 * (np.arange(size) == 0)))
 
 
 def test_the_gradient_of_a_tiny_loss_keeps_its_digits():

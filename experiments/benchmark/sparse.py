@@ -1,4 +1,4 @@
-"""Sparse chains beside SciPy: its sparse LU, or BiCGSTAB where random successors would fill that in.
+"""Sparse chains beside SciPy: its sparse LU, or BiCGSTAB where that would fill in.
 
 Run `python -m experiments.benchmark.sparse`. A ratio over 1 means that jaxmdp is the faster.
 """
@@ -14,7 +14,7 @@ from scipy.sparse.linalg import bicgstab, spsolve
 
 import jaxmdp as jm
 from experiments.benchmark import models
-from experiments.benchmark.timing import disagreement, duration, measure
+from experiments.benchmark.timing import comparison, measure
 
 
 def chains(size: int, seed: int) -> dict[str, scipy.sparse.csr_array]:
@@ -53,10 +53,7 @@ def survey(size: int, seed: int) -> None:
                     (matrix, random) if function is jm.values else (matrix.T, (1 - gamma) * random)
                 )
                 other = measure(partial(with_scipy, *given, gamma, fills_in=kind == "mixing"), 0.2)
-                agree = disagreement(mine.answer, other.answer) < 1e-7
-                cells.append(
-                    f"{duration(mine.warm)}, {other.warm / mine.warm:.2f}×{'' if agree else ' DIFFERS'}"
-                )
+                cells.append(comparison(mine, other, 1e-7))
             print(f"| {function.__name__}, γ = {gamma} | {' | '.join(cells)} |", flush=True)
 
 

@@ -13,7 +13,7 @@ import numpy as np
 import jaxmdp as jm
 from experiments.benchmark import models, plain
 from experiments.benchmark.rows import jitted
-from experiments.benchmark.timing import disagreement, duration, measure
+from experiments.benchmark.timing import comparison, duration, measure
 
 _MOST_WORK = 10**11
 """Batches whose plain solves would take more than this many S³ are left out."""
@@ -97,10 +97,7 @@ def survey(size: int, options: argparse.Namespace) -> None:
         for mdp in mdps.values():
             mine = measure(prepare(ours, mdp, *rest), 0.05)
             other = measure(prepare(theirs, mdp.transitions, mdp.rewards, *rest), 0.05)
-            agree = disagreement(mine.answer, other.answer) < (2e-3 if options.float32 else 1e-7)
-            cells.append(
-                f"{duration(mine.warm)}, {other.warm / mine.warm:.2f}×{'' if agree else ' DIFFERS'}"
-            )
+            cells.append(comparison(mine, other, 2e-3 if options.float32 else 1e-7))
             firsts.append(mine.first)
         print(f"| {name} | {duration(firsts[0])} | {' | '.join(cells)} |", flush=True)
 

@@ -50,3 +50,9 @@ def duration(seconds: float) -> str:
 
 def disagreement(ours: np.ndarray, theirs: np.ndarray) -> float:
     return float(np.abs(ours - theirs).max() / np.abs(theirs).max())
+
+
+def comparison(ours: Timing, theirs: Timing, agreement: float) -> str:
+    """One cell of a survey."""
+    remark = "" if disagreement(ours.answer, theirs.answer) < agreement else " DIFFERS"
+    return f"{duration(ours.warm)}, {theirs.warm / ours.warm:.2f}×{remark}"

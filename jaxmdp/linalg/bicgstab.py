@@ -11,6 +11,7 @@ from jaxmdp.linalg.refinement import refine
 from jaxmdp.linalg.system import ROUNDING, Equation
 from jaxmdp.support.arrays import dot
 from jaxmdp.support.types import Count, Flag, PerState, Scalar
+from jaxmdp.transitions.kernel import SHORT_AXIS
 
 _POWER = 8
 """BiCGSTAB runs on I − (γP)^_POWER, which damps the oscillating modes that make it break down."""
@@ -19,7 +20,8 @@ _DIVERGED = 1e8
 
 
 def solve_iteratively(equation: Equation, start: PerState | None, *, on_cpu: bool) -> PerState:
-    band = Band.of(equation) if on_cpu else None
+    # A chain with long rows is seldom banded, and looking would be slow to compile.
+    band = Band.of(equation) if on_cpu and equation.chain.kernel.width <= SHORT_AXIS else None
     return refine(equation, partial(correct, equation, band=band), start)
 
 
