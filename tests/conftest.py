@@ -1,16 +1,17 @@
+import os
+
 import jax
 import numpy as np
 import pytest
 
 # Several CPU devices, for the tests that split work over a mesh.
 jax.config.update("jax_num_cpu_devices", 3)
-# Nearly all of the suite's time is compilation, and this halves it.
+# Nearly all of the suite's time is compilation, and this halves it. Subprocesses inherit it.
 jax.config.update("jax_disable_most_optimizations", True)
-# jaxlib 0.10 has a second code generator, which takes a third as long. Subprocesses do not get it.
+os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
+# jaxlib 0.10 has a second code generator, which takes a third as long.
 if jax.__version_info__ < (0, 11):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false", prepend=" ")
-        jax.devices()
+    os.environ["XLA_FLAGS"] = "--xla_cpu_use_fusion_emitters=false"
 
 
 @pytest.fixture(autouse=True)

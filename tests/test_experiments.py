@@ -24,7 +24,10 @@ def run(tmp_path):
     environment = os.environ | {"PYTHONPATH": str(ROOT), "MPLBACKEND": "Agg", "PYTHONUTF8": "1"}
     environment.pop("JAX_ENABLE_X64", None)
 
-    def run(name, *, figures=1, folder="."):
+    def run(name, *, figures=1, folder=".", optimized=False):
+        if optimized:
+            for setting in ("JAX_DISABLE_MOST_OPTIMIZATIONS", "XLA_FLAGS"):
+                environment.pop(setting, None)
         # As in a notebook, there is no __file__.
         source = (EXPERIMENTS / f"{name}.py").read_text(encoding="utf-8")
         result = subprocess.run(
@@ -49,7 +52,7 @@ def after(output, words):
 
 
 def test_tour(run):
-    output = run("tour", figures=3)
+    output = run("tour", figures=3, optimized=True)
     paths = ["[3, 4, 5, 6]:", "[3, 3, 4, 3]:", "[3, 2, 1, 0]:"]
     assert [after(output, path) for path in paths] == [[1.25], [0], [0.125]]
 
