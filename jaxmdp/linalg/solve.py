@@ -36,16 +36,18 @@ def solve(
     """
     chex.assert_shape(rhs, system.kernel.shape[:1])
     task = Task(rhs, jnp.asarray(slack, rhs.dtype), system, jax.lax.stop_gradient(guess))
-    return bind(_solve_p, _Solve(transpose, TOLERANCE[rhs.dtype]), task, like=rhs)
+    is_partial = guess is not None or not isinstance(slack, float)
+    return bind(_solve_p, _Solve(transpose, TOLERANCE[rhs.dtype], is_partial), task, like=rhs)
 
 
 @dataclass(frozen=True)
 class _Solve:
     transpose: bool
     tolerance: float
+    is_partial: bool
 
     def __call__(self, batch: Batch, *, on_cpu: bool) -> Array:
-        return solve_batch(batch, self.transpose, self.tolerance, on_cpu)
+        return solve_batch(batch, self.transpose, self.tolerance, self.is_partial, on_cpu)
 
 
 def _jvp(primals: list[Array], tangents: list[Any], **params: Any) -> tuple[list, list]:

@@ -52,7 +52,9 @@ class Task(NamedTuple):
     guess: PerState | None
 
 
-def solve_batch(batch: Batch, transpose: bool, tolerance: float, on_cpu: bool) -> Array:
+def solve_batch(
+    batch: Batch, transpose: bool, tolerance: float, is_partial: bool, on_cpu: bool
+) -> Array:
     """Solve a batch of `Task`s, in groups that share a chain if there are any."""
     system = batch.tree.system
     every_axis = set(range(len(batch.sizes)))
@@ -75,7 +77,7 @@ def solve_batch(batch: Batch, transpose: bool, tolerance: float, on_cpu: bool) -
         method, axes = _Group.solve_separately, every_axis
 
     def solve_group(tasks: Batch) -> Solutions:
-        group = _Group(tasks, transpose, tolerance, on_cpu)
+        group = _Group(tasks, transpose, tolerance, is_partial, on_cpu)
         is_exact = method in (_Group.eliminate, _Group.follow_paths)
         if is_exact or not system.discount.near_one or num_states > FACTORABLE:
             return method(group)
@@ -99,6 +101,8 @@ class _Group:
     tasks: Batch
     transpose: bool
     tolerance: float
+    is_partial: bool
+    """Whether a guess or a slack shortens an iteration."""
     on_cpu: bool
     chain: Chain | None = None
     """The chain of every member, once it is known that they share one."""
@@ -192,7 +196,7 @@ class _Group:
             chunk = self._chunk(self.num_states * kernel.shape[1], _CACHE_ENTRIES)
             attempt = self._back_up(max(self._budget, 50), max(chunk, 64))
             return self._finish(attempt, self._direct_chunk)
-        if self.num_states < _WORTH_ITERATING:
+        if self.num_states < _WORTH_ITERATING // (2 if self.is_partial else 1):
             return map_range(
                 lambda index: solve_directly(self.member(index)), self.count, self._direct_chunk
             )
