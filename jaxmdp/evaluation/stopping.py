@@ -91,7 +91,7 @@ class Stopping:
 
     def failure(self, best_bound: Scalar, steps: Count, limit: int) -> ConvergenceError | None:
         """The error for a concrete result that failed, if it was these settings that it failed."""
-        if not np.isfinite(best_bound):
+        if not np.isfinite(float(best_bound)):
             return None
         if self.max_steps is None and steps >= limit:
             return ConvergenceError(

@@ -62,7 +62,7 @@ def edit(
 
 def _still_valid(old: Parts) -> Any:
     return require(
-        np.isfinite(old.rewards).all(),
+        np.isfinite(np.asarray(old.rewards)).all(),
         lambda: (
             "This model came from bad input to a constructor under jit, so it cannot be edited."
         ),
