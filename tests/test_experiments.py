@@ -15,6 +15,8 @@ from numpy.testing import assert_allclose
 ROOT = Path(__file__).parents[1]
 EXPERIMENTS = ROOT / "experiments"
 NUMBER = r"-?\d+(?:\.\d+)?(?:e[-+]\d+)?"
+# SciPy itself calls a function that the newest NumPy deprecates.
+WARNINGS = ["-W", "error", "-W", "ignore:numpy.isfortran is deprecated"]
 
 
 @pytest.fixture
@@ -31,7 +33,7 @@ def run(tmp_path):
         # As in a notebook, there is no __file__.
         source = (EXPERIMENTS / f"{name}.py").read_text(encoding="utf-8")
         result = subprocess.run(
-            [sys.executable, "-W", "error", "-c", source],
+            [sys.executable, *WARNINGS, "-c", source],
             cwd=tmp_path / folder,
             env=environment,
             capture_output=True,
