@@ -92,3 +92,97 @@ def unrolled_soft_values(transitions, rewards, gamma, steps):
         return jax.nn.logsumexp(rewards + gamma * (transitions @ current), axis=1), None
 
     return lax.scan(back_up, jnp.zeros(len(rewards)), length=steps)[0]
+
+
+def optimal_backup(transitions, rewards, gamma, _):
+    return (rewards + gamma * (transitions @ rewards[:, 0])).max(axis=1)
+
+
+def optimal_return(transitions, rewards, gamma, _):
+    """Differentiable, by the envelope theorem."""
+    fixed = lax.stop_gradient((transitions, rewards, gamma))
+    table = fixed[1] + fixed[2] * (fixed[0] @ policy_iteration(*fixed, None))
+    return expected_return(
+        transitions, rewards, gamma, jax.nn.one_hot(table.argmax(axis=1), table.shape[1])
+    )
+
+
+def gain_and_bias(matrix, paid):
+    """For a chain with one recurrent class."""
+    ones = jnp.full_like(paid, 1 / len(paid))
+    stationary = mrp_values(matrix.T - ones[:, None], ones, 1)
+    gain = stationary @ paid
+    return gain, mrp_values(matrix - stationary, paid - gain, 1)
+
+
+def bias(transitions, rewards, _, policy):
+    return gain_and_bias(*chain(transitions, rewards, policy))[1]
+
+
+def best_gain(transitions, rewards, *_):
+    """Policy iteration, if every policy has one recurrent class."""
+    states = jnp.arange(len(rewards))
+
+    def improve(state):
+        actions = state[0]
+        gain, bias = gain_and_bias(transitions[states, actions], rewards[states, actions])
+        table = rewards + transitions @ bias
+        margin = jnp.finfo(table.dtype).eps ** 0.75 * jnp.abs(bias).max()
+        better = table.max(axis=1) > table[states, actions] + margin
+        return jnp.where(better, table.argmax(axis=1), actions), gain, better.any()
+
+    start = rewards.argmax(axis=1), jnp.zeros(()), True
+    return jnp.full(len(rewards), lax.while_loop(lambda state: state[2], improve, start)[1])
+
+
+def episodes(key, transitions, policy, starts, horizon):
+    """The states and actions of one episode from each of `starts`."""
+    choices, moves = policy.cumsum(axis=-1), transitions.cumsum(axis=-1)
+
+    def draw(key, rows):
+        levels = jax.random.uniform(key, (len(rows), 1))
+        return (rows[:, :-1] < levels).sum(axis=1)
+
+    def step(states, keys):
+        actions = draw(keys[0], choices[states])
+        return draw(keys[1], moves[states, actions]), (states, actions)
+
+    return lax.scan(step, starts, jax.random.split(key, (horizon, 2)))[1]
+
+
+def rollout(key, transitions, rewards, _, policy, horizon):
+    return rewards[episodes(key, transitions, policy, jnp.zeros(1, int), horizon)][:, 0]
+
+
+def monte_carlo(key, transitions, rewards, gamma, policy, count, horizon):
+    starts = jnp.repeat(jnp.arange(len(rewards)), count)
+    paid = rewards[episodes(key, transitions, policy, starts, horizon)]
+    return (gamma ** jnp.arange(horizon) @ paid).reshape(-1, count).mean(axis=1)
+
+
+def sample_occupancy(key, transitions, rewards, gamma, policy, count, horizon):
+    starts = jax.random.randint(key, (count,), 0, len(rewards), int)
+    weights = gamma ** jnp.arange(horizon)[:, None]
+    visits = episodes(key, transitions, policy, starts, horizon)
+    return jnp.zeros_like(rewards).at[visits].add(weights / (count * weights.sum()))
+
+
+def returns(rewards, gamma):
+    def back_up(later, reward):
+        return (reward + gamma * later,) * 2
+
+    return lax.scan(back_up, jnp.zeros_like(rewards[0]), rewards, reverse=True)[1]
+
+
+def ascend(transitions, rewards, gamma, _, steps, optimizer):
+    """The expected return after `steps` on softmax logits."""
+
+    def loss(logits):
+        return -expected_return(transitions, rewards, gamma, jax.nn.softmax(logits))
+
+    def step(state, _):
+        updates, moments = optimizer.update(jax.grad(loss)(state[0]), state[1])
+        return (state[0] + updates, moments), None
+
+    logits = jnp.zeros(rewards.shape)
+    return -loss(lax.scan(step, (logits, optimizer.init(logits)), length=steps)[0][0])

@@ -154,21 +154,11 @@ def small_eager_call(seed, shrink):
 def optimizer_steps(seed, shrink):
     mdp, steps, adam = garnet(1000 // shrink, 4, 5, seed=seed), 1000 // shrink, optax.adam(0.1)
 
-    def ascend(transitions, rewards):
-        def loss(logits):
-            return -plain.expected_return(transitions, rewards, 0.99, jax.nn.softmax(logits))
-
-        def step(state, _):
-            updates, moments = adam.update(jax.grad(loss)(state[0]), state[1])
-            return (state[0] + updates, moments), None
-
-        logits = jnp.zeros(rewards.shape)
-        return -loss(jax.lax.scan(step, (logits, adam.init(logits)), length=steps)[0][0])
-
     def ours():
         policy = jm.optimize_policy(mdp, 0.99, steps=steps, optimizer=adam).policy
         return jm.expected_return(mdp, 0.99, policy)
 
+    ascend = partial(plain.ascend, gamma=0.99, _=None, steps=steps, optimizer=adam)
     return Contest(ours, plain_jax(ascend, mdp.transitions, mdp.rewards), agreement=1e-6)
 
 

@@ -4,18 +4,23 @@ Run `python -m experiments.benchmark.survey`. A ratio over 1 means that jaxmdp i
 """
 
 import argparse
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator
 from functools import partial
+from math import prod
+from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 import jaxmdp as jm
-from experiments.benchmark import models, plain
+from experiments.benchmark import models
+from experiments.benchmark.pairs import PAIRS, Pair
 from experiments.benchmark.rows import jitted
 from experiments.benchmark.timing import comparison, duration, measure
 
-_MOST_WORK = 10**11
+_MOST_WORK = 2 * 10**10
 """Batches whose plain solves would take more than this many S³ are left out."""
 
 
@@ -38,73 +43,62 @@ def chain_models(size: int, seed: int) -> dict[str, jm.MDP]:
     }
 
 
-def optimal_values(mdp, gamma, _, **options):
-    return jm.solve(mdp, gamma, **options).values
+class Call(NamedTuple):
+    """One way to call a pair. It is under a `vmap` for each of the `batch`, outermost first."""
+
+    name: str
+    pair: Pair
+    batch: dict[str, int]
+    is_jitted: bool = True
+
+    def bind(self, mdp: jm.MDP, mixing: jm.MDP, seed: int) -> tuple[Callable, Callable]:
+        """Our call and theirs. In a batch of models, the last is `mdp` and the rest mix fast."""
+        ours, theirs, batch = self.pair.ours, self.pair.theirs, self.batch
+        for axis in reversed(batch):
+            axes = tuple(0 if name == axis else None for name in ("models", "gammas", "policies"))
+            ours, theirs = jax.vmap(ours, axes), jax.vmap(theirs, (axes[0], *axes))
+        gamma = models.gamma_grid(batch["gammas"]) if "gammas" in batch else 0.99
+        policies = jax.device_put(models.random_policies(mdp, batch.get("policies", 1), seed))
+        rest = gamma, policies if "policies" in batch else policies[0]
+        if "models" in batch:
+            members = [mixing] * (batch["models"] - 1) + [mdp]
+            mdp = jax.tree.map(lambda *leaves: jnp.stack(leaves), *members)
+        prepare = jitted if self.is_jitted else partial
+        return prepare(ours, mdp, *rest), prepare(theirs, mdp.transitions, mdp.rewards, *rest)
 
 
-def finite(function):
-    return partial(function, horizon=50)
-
-
-PAIRS = {
-    "values": (jm.values, plain.values),
-    "occupancy": (jm.occupancy, plain.occupancy),
-    "gradient": (jax.grad(jm.expected_return, 2), jax.grad(plain.expected_return, 3)),
-    "advantages": (jm.advantages, plain.advantages),
-    "successor matrix": (jm.successor_matrix, plain.successor_matrix),
-    "backup": (lambda m, gamma, policy: jm.backup(m, gamma, m.rewards[:, 0], policy), plain.backup),
-    "finite values": (finite(jm.values), finite(plain.finite_values)),
-    "distributions": (
-        lambda mdp, _, policy: finite(jm.state_distribution)(mdp, policy),
-        finite(plain.state_distribution),
-    ),
-    "solve": (optimal_values, plain.policy_iteration),
-    "soft solve": (partial(optimal_values, temperature=1.0), plain.soft_policy_iteration),
-    "finite solve": (finite(optimal_values), finite(plain.backward_induction)),
-}
-"""Ours takes (model, γ, policy), and theirs (P, r, γ, policy)."""
-
-
-def calls(size: int, batches: list[int]) -> Iterator[tuple]:
-    """(name, ours, theirs, gammas, policies, is jitted). None means that one is not batched."""
-    for name, (ours, theirs) in PAIRS.items():
-        yield f"{name}, eager", ours, theirs, None, None, False
-        yield f"{name}, jit", ours, theirs, None, None, True
-        weight = 20 if "solve" in name else 1
-        for count in (n for n in batches if weight * n * max(size, 40) ** 3 <= _MOST_WORK // 8):
-            mapped = jax.vmap(ours, (None, 0, None)), jax.vmap(theirs, (None, None, 0, None))
-            yield f"{name}, {count:,} gammas", *mapped, count, None, True
-            if "solve" not in name:
-                mapped = jax.vmap(ours, (None, None, 0)), jax.vmap(theirs, (None, None, None, 0))
-                yield f"{name}, {count:,} policies", *mapped, None, count, True
+def calls(size: int, counts: list[int]) -> Iterator[Call]:
+    for name, pair in PAIRS.items():
+        yield Call(f"{name}, eager", pair, {}, is_jitted=False)
+        batches = [{}] + [{axis: count} for count in counts for axis in pair.uses]
+        if counts:
+            batches += [{"models": 10}] + [{"policies": 10, "gammas": 10}] * (len(pair.uses) > 1)
+        for batch in batches:
+            if not batch or pair.solves * prod(batch.values()) * max(size, 40) ** 3 <= _MOST_WORK:
+                label = " × ".join(f"{count:,} {axis}" for axis, count in batch.items())
+                yield Call(f"{name}, {label or 'jit'}", pair, batch)
 
 
 def survey(size: int, options: argparse.Namespace) -> None:
     mdps = chain_models(size, options.seed)
     print(f"\n| {size:,} states | First call | {' | '.join(mdps)} |\n|{'---|' * (len(mdps) + 2)}")
-    for name, ours, theirs, num_gammas, num_policies, is_jitted in calls(size, options.batches):
-        if not any(part in name for part in options.only or [""]):
+    for call in calls(size, options.batches):
+        if not re.search(options.only, call.name):
             continue
-        gamma = 0.99 if num_gammas is None else models.gamma_grid(num_gammas)
-        policies = jax.device_put(
-            models.random_policies(mdps["mixing"], num_policies or 1, options.seed)
-        )
-        rest, prepare = (
-            (gamma, policies if num_policies else policies[0]),
-            jitted if is_jitted else partial,
-        )
-        cells, firsts = [], []
-        for mdp in mdps.values():
-            mine = measure(prepare(ours, mdp, *rest), 0.05)
-            other = measure(prepare(theirs, mdp.transitions, mdp.rewards, *rest), 0.05)
-            cells.append(comparison(mine, other, 2e-3 if options.float32 else 1e-7))
-            firsts.append(mine.first)
-        print(f"| {name} | {duration(firsts[0])} | {' | '.join(cells)} |", flush=True)
+        cells, firsts = dict.fromkeys(mdps, ""), []
+        agreement = max(call.pair.agreement, 2e-3 if options.float32 else 1e-7)
+        for kind in (kind for kind in mdps if kind not in call.pair.unfit):
+            ours, theirs = call.bind(mdps[kind], mdps["mixing"], options.seed)
+            mine, other = measure(ours, 0.05), measure(theirs, 0.05)
+            cells[kind] = comparison(mine, other, agreement)
+            firsts.append(f"{duration(mine.first)} against {duration(other.first)}")
+        print(f"| {call.name} | {firsts[0]} | {' | '.join(cells.values())} |", flush=True)
+        jax.clear_caches()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("only", nargs="*", help="run the calls whose names contain any of these")
+    parser.add_argument("only", nargs="?", default="", help="a regular expression for names")
     parser.add_argument("--sizes", type=int, nargs="+", default=[5, 16, 17, 64, 255, 256, 1000])
     parser.add_argument("--batches", type=int, nargs="*", default=[1, 10, 10_000])
     parser.add_argument("--float32", action="store_true")
