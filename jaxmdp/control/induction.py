@@ -11,6 +11,7 @@ from jaxmdp.control.solution import Solution, policy_tables
 from jaxmdp.evaluation.problem import average
 from jaxmdp.linalg.bounds import SAFETY, advantage_noise
 from jaxmdp.support.arrays import max_norm
+from jaxmdp.support.derivatives import recomputed
 from jaxmdp.support.types import PerState, Scalar, pytree, static
 from jaxmdp.support.wide import precisely
 
@@ -42,6 +43,7 @@ def _induct(control: Control, horizon: _Horizon) -> tuple[Array, ...]:
         else chooser.temperature * np.log(2 * kernel.shape[1]).item()
     )
 
+    @recomputed
     def step(carry: tuple[PerState, Scalar, Scalar], _: None) -> tuple[tuple, tuple]:
         later, error, worst = carry
         table = control.rewards + gamma * kernel.expect(later) / totals

@@ -13,9 +13,11 @@ from jaxmdp.model.alignment import aligned
 from jaxmdp.model.process import check_model, in_default_float
 from jaxmdp.support.arrays import as_floats
 from jaxmdp.support.checks import check_shape, has_failed, poison, require
+from jaxmdp.support.derivatives import recomputed
 from jaxmdp.support.types import Input, PerAction, PerState
 
 
+@recomputed
 def lookahead(model: Model, discount: Discount, values: PerState) -> PerAction:
     """r + γPV for every action, masked or not."""
     return model.parts.rewards + discount.gamma * model.kernel.expect(values)

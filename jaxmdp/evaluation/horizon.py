@@ -16,6 +16,7 @@ from jaxmdp.linalg import Discount
 from jaxmdp.model import Model
 from jaxmdp.model.policy import probabilities_of
 from jaxmdp.support.arrays import is_integer
+from jaxmdp.support.derivatives import recomputed
 from jaxmdp.support.types import PerAction, PerState, Policy, Scalar, pytree, static
 from jaxmdp.support.wide import precisely
 from jaxmdp.transitions import Chain
@@ -41,11 +42,11 @@ class _Steps:
         if not self.is_timed:
             policy = self._cleaned(self.policy)
             chain = kernel.under(policy)
-            return lax.scan(
-                lambda carry, _: step(carry, chain, policy), start, length=self.horizon - skip
-            )
+            same_step = recomputed(lambda carry, _: step(carry, chain, policy))
+            return lax.scan(same_step, start, length=self.horizon - skip)
         totals = kernel.row_sums()
 
+        @recomputed
         def timed_step(carry: Any, policy: Policy) -> tuple[Any, Any]:
             policy = self._cleaned(policy)
             chain = kernel.weighted(policy)

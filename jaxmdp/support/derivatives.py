@@ -37,6 +37,11 @@ def _graft_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> t
     return _graft(*primals), tangents[1]
 
 
+def recomputed(function: Callable[..., T]) -> Callable[..., T]:
+    """`function`, run again in reverse mode. Or jax 0.12 keeps a kernel for each step of a loop."""
+    return jax.checkpoint(function, prevent_cse=False)
+
+
 def is_zero(tangent: Any) -> bool:
     return isinstance(tangent, ad.Zero | SymbolicZero)
 

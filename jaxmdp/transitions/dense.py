@@ -8,6 +8,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int, Shaped
 
 from jaxmdp.support.arrays import is_integer, matmul, namespace, take
+from jaxmdp.support.derivatives import with_derivative
 from jaxmdp.support.fusion import stored
 from jaxmdp.support.types import ActionMask, Actions, Matrix, PerAction, PerState, Policy, pytree
 from jaxmdp.transitions.categorical import Categorical
@@ -71,10 +72,12 @@ class Dense(Storage):
 
     def _mixed(self, weights: PerAction) -> Float[Array, "S 1 S"]:
         num_actions, weights = self.shape[1], weights[:, None]
+        product = matmul(weights, self.probabilities)
         if num_actions > SHORT_AXIS:
-            return matmul(weights, self.probabilities)
+            return product
         terms = [weights[..., a, None] * self.probabilities[:, a, None] for a in range(num_actions)]
-        return combine(terms, "sum")
+        # The sum is the quicker to compute, but its transpose would copy each slice.
+        return with_derivative(combine(terms, "sum"), product)
 
     def under(self, policy: Policy) -> Chain:
         if is_integer(policy):
