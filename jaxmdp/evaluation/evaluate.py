@@ -127,7 +127,9 @@ def _run(
 ) -> tuple[Evaluation, Flag]:
     method, discount = settings.method, system.discount
     state_rewards = average(system.policy, rewards)
-    equation = Equation.of(system, state_rewards, TOLERANCE[default_float()])
+    # The default takes a step or two, too few to repay mixing the chain a second time.
+    chain = system.kernel.weighted(system.policy).normalized() if method == "auto" else None
+    equation = Equation.of(system, state_rewards, TOLERANCE[default_float()], chain=chain)
     is_finite = ~(system.excluded & (state_rewards != 0)).any()
     if method == "iterative":
         equation = replace(equation, excluded=None, rhs=state_rewards)

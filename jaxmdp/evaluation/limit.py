@@ -4,18 +4,20 @@ P* is the limit of the averages of the powers of P. No power is ever formed: eve
 solve for what happens before the chain first reaches an anchor, one state in each recurrent class.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from jaxmdp.linalg import Discount, System, solve
+from jaxmdp.linalg import Discount, System, factor, solve
 from jaxmdp.support.arrays import take
 from jaxmdp.support.types import ActionMask, PerState, Policy, StateMask, pytree
 from jaxmdp.transitions import Chain, Kernel
-from jaxmdp.transitions.graph import best_reachable, class_roots, reachable
+from jaxmdp.transitions.graph import best_reachable, class_roots, classes_of
 
 _SURVEY_STEPS = 1e7
 """How long the chain runs when looking for the most visited states."""
@@ -36,7 +38,7 @@ class Classes:
         """This needs float64, and has no derivative."""
         chain, num_states = kernel.under(policy), kernel.shape[0]
         roots = class_roots(chain)
-        recurrent = reachable(chain, roots)
+        recurrent = classes_of(chain, roots)
         labels = best_reachable(chain, jnp.argsort(roots).astype(jnp.int32))
         # A solve loses as many digits as the wait for an anchor has, and against a drift that wait
         # is exponentially long. So each anchor is the most visited state of its class.
@@ -75,7 +77,8 @@ class Limit:
 
     chain: Chain
     classes: Classes
-    until_anchor: System
+    until_anchor: Callable[..., PerState]
+    """`solve`, for the totals before the chain first reaches an anchor."""
     stationary: PerState
     """The stationary distribution of every class, side by side."""
 
@@ -85,9 +88,10 @@ class Limit:
         system = System(
             kernel, policy, Discount(jnp.ones(()), jnp.zeros(())), classes.anchors, None
         )
+        until_anchor = partial(solve, system, factors=factor(system))
         # The visits between one stay at an anchor and the next are in stationary proportion.
-        visits = anchors + solve(system, chain.push(anchors), transpose=True)
-        return cls(chain, classes, system, visits / classes.total(visits))
+        visits = anchors + until_anchor(chain.push(anchors), transpose=True)
+        return cls(chain, classes, until_anchor, visits / classes.total(visits))
 
     def class_means(self, values: PerState) -> PerState:
         """P* values on the recurrent states."""
@@ -96,11 +100,11 @@ class Limit:
     def expect(self, values: PerState) -> PerState:
         """P* values. It is exactly constant on a class, and everywhere if there is only one."""
         means = self.class_means(values)
-        return means + solve(self.until_anchor, self.chain.drift(means))
+        return means + self.until_anchor(self.chain.drift(means))
 
     def push(self, mass: PerState) -> PerState:
         """mass P*: where it is in the long run."""
-        visits = solve(self.until_anchor, mass, transpose=True)
+        visits = self.until_anchor(mass, transpose=True)
         arrivals = jnp.where(self.classes.anchors, mass + self.chain.push(visits), 0)
         return self.stationary * self.classes.total(arrivals)
 
@@ -115,6 +119,6 @@ class Limit:
             mean = self.expect(uncentred)
             centred = uncentred - mean
             rhs = jnp.where(k == terms - 1, 0, jnp.where(k == 0, centred, -centred))
-            return solve(self.until_anchor, rhs), jnp.where(k == 0, mean, centred)
+            return self.until_anchor(rhs), jnp.where(k == 0, mean, centred)
 
         return lax.scan(step, rewards, jnp.arange(terms))[1]

@@ -55,7 +55,7 @@ def accelerated_backups(
         for _ in range(plain_steps):
             x = rhs + equation.step(stored(x))
         x = stored(x) if plain_steps else x
-        return x, stored(rhs + equation.step(x) - x)
+        return x, stored(equation.plain_residual(x))
 
     def advance(state: _State) -> _State:
         x, change = lax.fori_loop(0, stride - plain_steps, back_up, (state.solution, state.change))
@@ -69,7 +69,7 @@ def accelerated_backups(
         return any_in_batch(is_far & (state.residual <= state.envelope))
 
     x, change = (
-        (jnp.zeros_like(rhs), rhs) if guess is None else (guess, rhs + equation.step(guess) - guess)
+        (jnp.zeros_like(rhs), rhs) if guess is None else (guess, equation.plain_residual(guess))
     )
     norm = equation.norm(change)
     start = _State(x, change, norm, 0 * norm, norm + jnp.inf)

@@ -17,12 +17,30 @@ _POWER = 8
 """BiCGSTAB runs on I − (γP)^_POWER, which damps the oscillating modes that make it break down."""
 _FIRST_ROUND = 64
 _DIVERGED = 1e8
+_LU_PER_STEP = 3000
+"""An LU costs as much as S³ / (this × the transitions) steps."""
 
 
-def solve_iteratively(equation: Equation, start: PerState | None, *, on_cpu: bool) -> PerState:
-    # A chain with long rows is seldom banded, and looking would be slow to compile.
-    band = Band.of(equation) if on_cpu and equation.chain.kernel.width <= SHORT_AXIS else None
+def solve_iteratively(equation: Equation, start: PerState, *, on_cpu: bool) -> PerState:
+    band = _band(equation) if on_cpu else None
     return refine(equation, partial(correct, equation, band=band), start)
+
+
+def try_iterating(equation: Equation, start: PerState) -> tuple[PerState, Flag]:
+    """One round, about as dear on a CPU as a dense LU, and whether its result is certified."""
+    length = max(4, len(start) ** 3 // (_LU_PER_STEP * equation.chain.kernel.size))
+    size = jnp.maximum(equation.norm(start), equation.norm(equation.rhs) / 2)
+    is_futile = equation.discount.is_delicate & (equation.slack == 0) | equation.discount.is_one
+    wanted = jnp.where(is_futile, jnp.inf, equation.goal(size) / 2)
+    residual = equation.plain_residual(start)
+    x = start + correct(equation, residual, wanted, jnp.int32(length), _band(equation))[0]
+    certified = equation.certifies(equation.norm(equation.plain_residual(x)), equation.norm(x))
+    return x, certified & ~is_futile
+
+
+def _band(equation: Equation) -> Band | None:
+    """A chain with long rows is seldom banded, and looking would be slow to compile."""
+    return Band.of(equation) if equation.chain.kernel.width <= SHORT_AXIS else None
 
 
 class _Preconditioner(NamedTuple):

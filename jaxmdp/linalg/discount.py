@@ -31,6 +31,10 @@ class Discount:
         return jnp.asarray(self.near_one and self.complement == 0)
 
     @property
+    def is_delicate(self) -> Flag:
+        return jnp.asarray(self.complement < DELICATE)
+
+    @property
     def is_valid(self) -> Flag:
         return jnp.asarray((self.given >= 0) & (self.complement >= 0))
 

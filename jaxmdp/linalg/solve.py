@@ -1,25 +1,32 @@
 """The one linear solve, and its derivative."""
 
-from dataclasses import dataclass, replace
+import math
+from dataclasses import replace
 from typing import Any
 
 import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.interpreters import ad
+from jax.interpreters import ad, batching
+from jax.lax import stop_gradient
 from jaxtyping import Array
 
-from jaxmdp.linalg.strategy import Task, solve_batch
-from jaxmdp.linalg.system import System
-from jaxmdp.support.arrays import is_float
+from jaxmdp.linalg.direct import Factors, exact_factors
+from jaxmdp.linalg.group import WORTH_ITERATING, Options, Solved, Task, factoring_chunk
+from jaxmdp.linalg.strategy import TINY, solve_batch
+from jaxmdp.linalg.system import Equation, System
+from jaxmdp.support.arrays import default_float, is_float
 from jaxmdp.support.batch import Batch
 from jaxmdp.support.derivatives import is_zero, sparse_jvp, undifferentiable_at
 from jaxmdp.support.types import PerState, Scalar
-from jaxmdp.support.wide import bind, wide_primitive
+from jaxmdp.support.wide import Narrow, bind, types_of, wide_primitive, widely, with_batch_axis
 
 TOLERANCE = {np.dtype(np.float32): 2e-7, np.dtype(np.float64): 1e-9}
 """The relative error that a solve may leave, before its result is rounded."""
+
+_MOST_KEPT = 2**21
+"""The most entries of factors that a solve hands on. Clearing room for them is never free."""
 
 
 def solve(
@@ -29,37 +36,91 @@ def solve(
     transpose: bool = False,
     slack: Scalar | float = 0.0,
     guess: PerState | None = None,
+    factors: Factors | None = None,
 ) -> PerState:
     """x = (I − γP)⁻¹ rhs, or (I − γPᵀ)⁻¹ rhs, and NaN where that could not be certified.
 
-    A positive `slack` also accepts any x whose residual is that small. A `guess` may save time.
+    A positive `slack` also accepts any x whose residual is that small. A `guess` may save time, as
+    may the `factors` of the same system.
     """
     chex.assert_shape(rhs, system.kernel.shape[:1])
-    task = Task(rhs, jnp.asarray(slack, rhs.dtype), system, jax.lax.stop_gradient(guess))
+    task = Task(rhs, jnp.asarray(slack, rhs.dtype), system, stop_gradient(guess), Narrow(factors))
     is_partial = guess is not None or not isinstance(slack, float)
     return bind(_solve_p, _Solve(transpose, TOLERANCE[rhs.dtype], is_partial), task, like=rhs)
 
 
-@dataclass(frozen=True)
-class _Solve:
-    transpose: bool
-    tolerance: float
-    is_partial: bool
+def solve_and_keep(
+    system: System, rhs: PerState, *, transpose: bool, guess: PerState | None
+) -> tuple[PerState, Factors | None]:
+    """`solve`, and whatever factors it came to need."""
+    task = Task(rhs, jnp.zeros((), rhs.dtype), system, stop_gradient(guess), Narrow(None))
+    routine = _Solve(transpose, TOLERANCE[rhs.dtype], guess is not None)
+    leaves, structure = jax.tree.flatten(task)
+    return _keeping(leaves, routine=routine, structure=structure, depth=0, results=types_of(rhs))
 
-    def __call__(self, batch: Batch, *, on_cpu: bool) -> Array:
-        return solve_batch(batch, self.transpose, self.tolerance, self.is_partial, on_cpu)
+
+def factor(system: System) -> Factors | None:
+    """Float64 factors for several solves at γ = 1, where backups are of no use."""
+    num_states = system.kernel.shape[0]
+    if not system.kernel.is_dense or num_states <= TINY or default_float() != np.float64:
+        return None
+    return widely(_exact_factors, system, chunk=factoring_chunk(num_states))
+
+
+def _exact_factors(system: System) -> Factors:
+    return exact_factors(Equation.of(system, jnp.zeros(system.kernel.shape[0]), 0.0))
+
+
+class _Solve(Options):
+    def __call__(self, batch: Batch, *, on_cpu: bool) -> Solved:
+        return solve_batch(batch, self, on_cpu)
+
+
+def _has_room(sizes: tuple[int, ...], num_states: int) -> bool:
+    return math.prod(sizes) * num_states**2 <= _MOST_KEPT
+
+
+def _keeping(
+    leaves: list[Array], *, routine: _Solve, results: tuple, **params: Any
+) -> tuple[Array, Factors | None]:
+    """Apply the primitive, and ask for its factors unless it has some or they are not worth it."""
+    task, sizes = params["structure"].unflatten(leaves), Batch.of(leaves, params["depth"]).sizes
+    num_states = task.rhs.shape[-1]
+    is_factored = task.system.kernel.is_dense and num_states >= WORTH_ITERATING
+    if is_factored and task.factors.arrays is None and _has_room(sizes, num_states):
+        routine = replace(routine, keeps_factors=True)
+        results = results[:1] + types_of(jax.eval_shape(lambda: Factors.blank(num_states)))
+    solution, *kept = _solve_p.bind(*leaves, routine=routine, results=results, **params)
+    return solution, Factors(*kept) if kept else None
+
+
+def _solution_only(params: dict[str, Any]) -> dict[str, Any]:
+    routine = replace(params["routine"], keeps_factors=False)
+    return params | {"routine": routine, "results": params["results"][:1]}
+
+
+def _batch(leaves: list[Array], axes: list, *, depth: int, **params: Any) -> tuple[list, list]:
+    """A large batch keeps no factors, and gives one blank for all its members instead."""
+    leaves = with_batch_axis(leaves, axes)
+    sizes, num_states = Batch.of(leaves, depth + 1).sizes, leaves[0].shape[-1]
+    blank = []
+    if params["routine"].keeps_factors and not _has_room(sizes, num_states):
+        params = _solution_only(params)
+        blank = jax.tree.leaves(Factors.blank(num_states, *sizes[1:]))
+    results = _solve_p.bind(*leaves, depth=depth + 1, **params)
+    return [*results, *blank], [0] * len(results) + [None] * len(blank)
 
 
 def _jvp(primals: list[Array], tangents: list[Any], **params: Any) -> tuple[list, list]:
     """x = b + γPx gives dx = (I − γP)⁻¹ (db + d(γP) x): one more solve, however x was found."""
-    [solution] = _solve_p.bind(*primals, **params)
+    solution, factors = _keeping(primals, **params)
     structure, depth = params["structure"], params["depth"]
 
     def step(member: tuple[Task, PerState]) -> PerState:
         task, x = member
         policy, legal = task.system.policy, task.system.legal
         if legal is not None and is_float(policy):
-            policy = jnp.where(legal, policy, jax.lax.stop_gradient(policy))
+            policy = jnp.where(legal, policy, stop_gradient(policy))
         if task.system.exits is not None:
             policy = undifferentiable_at(task.system.exits & task.system.discount.is_one, policy)
         chain = task.system.kernel.weighted(policy)
@@ -75,9 +136,15 @@ def _jvp(primals: list[Array], tangents: list[Any], **params: Any) -> tuple[list
         terms.append(
             sparse_jvp(lambda leaves: steps([*primals[:2], *leaves]), primals[2:], system_tangents)
         )
+    results = [solution, *jax.tree.leaves(factors if params["routine"].keeps_factors else None)]
+    zeros = [ad.Zero(jax.typeof(result).to_tangent_aval()) for result in results]
     if not terms:
-        return [solution], [ad.Zero(jax.typeof(solution))]
-    return [solution], _solve_p.bind(sum(terms[1:], terms[0]), *primals[1:], **params)
+        return results, zeros
+    task = structure.unflatten([sum(terms[1:], terms[0]), *primals[1:]])
+    task = task if factors is None else task._replace(factors=Narrow(factors))
+    leaves, with_factors = jax.tree.flatten(task)
+    [tangent] = _solve_p.bind(*leaves, **_solution_only(params) | {"structure": with_factors})
+    return results, [tangent, *zeros[1:]]
 
 
 def _transpose(
@@ -93,5 +160,6 @@ def _transpose(
 
 
 _solve_p = wide_primitive("markov_solve")
+batching.primitive_batchers[_solve_p] = _batch
 ad.primitive_jvps[_solve_p] = _jvp
 ad.primitive_transposes[_solve_p] = _transpose

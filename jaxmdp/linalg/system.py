@@ -118,12 +118,20 @@ class Equation:
         """The norm in which `move` never grows a vector: error ≤ residual / (1 − γ) holds in it."""
         return jnp.abs(x).sum() if self.transpose else max_norm(x)
 
+    def plain_residual(self, x: PerState) -> PerState:
+        return self.rhs + self.step(x) - x
+
     def residual(self, x: PerState) -> PerState:
-        if not self.discount.near_one:
-            return self.rhs + self.step(x) - x
-        # Near γ = 1 the terms above cancel, so they are regrouped.
-        change = self.chain.net_inflow(x) if self.transpose else self.chain.drift(x)
-        return self.restrict(self.rhs - self.discount.complement * x + self.discount.gamma * change)
+        """Near γ = 1 the terms of the plain residual cancel, so there they are regrouped."""
+        discount = self.discount
+
+        def regrouped(x: PerState) -> PerState:
+            change = self.chain.net_inflow(x) if self.transpose else self.chain.drift(x)
+            return self.restrict(self.rhs - discount.complement * x + discount.gamma * change)
+
+        if not discount.near_one:
+            return self.plain_residual(x)
+        return lax.cond(any_in_batch(discount.is_delicate), regrouped, self.plain_residual, x)
 
     def goal(self, size: Scalar) -> Scalar:
         """The residual at which an iteration stops, for a solution whose norm is `size`."""

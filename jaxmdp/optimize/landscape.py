@@ -5,6 +5,7 @@ The gradient in the logits is then ρ(s, a) A(s, a), and the natural gradient is
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -14,7 +15,7 @@ from jax import lax
 from jaxtyping import PyTree
 
 from jaxmdp.evaluation.problem import Evaluator, Problem, average
-from jaxmdp.linalg import Discount, System, solve
+from jaxmdp.linalg import Discount, System, solve, solve_and_keep
 from jaxmdp.model import MDP
 from jaxmdp.model.gamma import remembering
 from jaxmdp.model.policy import softmax_policy
@@ -60,14 +61,15 @@ class Landscape:
         system = System.of(chain, jnp.zeros(self.mdp.num_states, jnp.int32), discount)
 
         guesses = guess or (None, None)
-        visits = solve(system, self.mdp.initial, transpose=True, guess=guesses[0])
+        visits, factors = solve_and_keep(system, self.mdp.initial, transpose=True, guess=guesses[0])
         visits = with_derivative(jnp.maximum(visits, 0), visits)
         occupancy = discount.complement * visits[:, None] * evaluator.probabilities
         occupancy = evaluator.finish(occupancy, ~discount.is_one)
 
         value, slope = jax.value_and_grad(self._objective)(occupancy)
         value = poison(value, jnp.isfinite(value) & jnp.isfinite(occupancy).all())
-        advantages, values = _advantages(evaluator, system, occupancy, slope, guesses[1])
+        evaluate = partial(solve, system, guess=guesses[1], factors=factors)
+        advantages, values = _advantages(evaluator, evaluate, occupancy, slope)
         [gradient] = pull_back(occupancy * advantages)
         return Point(policy, occupancy, value, gradient, advantages, (visits, values))
 
@@ -93,10 +95,9 @@ class Landscape:
 
 def _advantages(
     evaluator: Evaluator,
-    system: System,
+    evaluate: Callable[[PerState], PerState],
     occupancy: PerAction,
     rewards: PerAction,
-    guess: PerState | None,
 ) -> tuple[PerAction, PerState]:
     """The advantages under `rewards`, 0 wherever the policy has no say, and the values."""
     model, policy = evaluator.model, evaluator.probabilities
@@ -107,7 +108,7 @@ def _advantages(
     is_far_sighted = evaluator.discount.complement < _CENTRE_BELOW
     rewards -= jnp.where(is_far_sighted, (occupancy * rewards).sum(), 0)
 
-    values = solve(system, average(policy, rewards), guess=guess)
+    values = evaluate(average(policy, rewards))
     table = rewards + evaluator.discount.gamma * model.kernel.expect(values)
     # Measured from the likeliest action, that action's own tiny advantage survives rounding.
     table -= average(policy.argmax(axis=1), table)[:, None]

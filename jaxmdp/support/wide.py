@@ -36,7 +36,7 @@ class Routine(Protocol):
 
 @pytree
 class Narrow:
-    """Arrays that a routine widens a piece at a time, to save a float64 copy of the whole."""
+    """Arrays that enter a routine as they are, without a float64 copy."""
 
     arrays: PyTree
 
@@ -51,11 +51,7 @@ def wide_primitive(name: str) -> Primitive:
         return [jax.core.ShapedArray(sizes + shape, dtype) for shape, dtype in results]
 
     def add_batch_axis(leaves: list[Array], axes: list, *, depth: int, **params: Any) -> tuple:
-        leaves = [
-            jnp.expand_dims(leaf, 0) if axis is None else jnp.moveaxis(leaf, axis, 0)
-            for leaf, axis in zip(leaves, axes, strict=True)
-        ]
-        results = primitive.bind(*leaves, depth=depth + 1, **params)
+        results = primitive.bind(*with_batch_axis(leaves, axes), depth=depth + 1, **params)
         return results, [0] * len(results)
 
     def lower(context: Any, *leaves: Any, on_cpu: bool, **params: Any) -> Any:
@@ -75,18 +71,28 @@ def wide_primitive(name: str) -> Primitive:
     return primitive
 
 
+def with_batch_axis(leaves: list[Array], axes: list[int | None]) -> list[Array]:
+    return [
+        jnp.expand_dims(leaf, 0) if axis is None else jnp.moveaxis(leaf, axis, 0)
+        for leaf, axis in zip(leaves, axes, strict=True)
+    ]
+
+
+def types_of(results: PyTree) -> tuple:
+    return tuple((leaf.shape, np.dtype(leaf.dtype)) for leaf in jax.tree.leaves(results))
+
+
 def bind(primitive: Primitive, routine: Routine, arguments: PyTree, like: T) -> T:
     """Apply a `wide_primitive`. The results of one member have the shapes and dtypes of `like`."""
     leaves, structure = jax.tree.flatten(arguments)
-    results, result_structure = jax.tree.flatten(like)
     outputs = primitive.bind(
         *map(jnp.asarray, leaves),
         routine=routine,
         structure=structure,
         depth=0,
-        results=tuple((result.shape, np.dtype(result.dtype)) for result in results),
+        results=types_of(like),
     )
-    return jax.tree.unflatten(result_structure, outputs)
+    return jax.tree.unflatten(jax.tree.structure(like), outputs)
 
 
 def widely(function: Callable[..., T], *arguments: PyTree, chunk: int | None = None) -> T:

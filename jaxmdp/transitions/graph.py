@@ -70,7 +70,28 @@ def class_roots(chain: Chain) -> StateMask:
 
 def recurrent_states(chain: Chain) -> StateMask:
     """The states that the chain, once there, returns to for ever."""
-    return reachable(chain, class_roots(chain))
+    return classes_of(chain, class_roots(chain))
+
+
+def classes_of(chain: Chain, roots: StateMask) -> StateMask:
+    """`reachable` from the `class_roots`. Ever longer jumps down a class cross it in few steps."""
+    num_states = len(roots)
+    states = jnp.arange(num_states, dtype=jnp.int32)
+    depths = chain.kernel.fold(
+        lambda p, there, here: jnp.where((p > 0) & (there != here), num_states - there, 0),
+        states,
+        states[:, None],
+        "max",
+    )
+    depth = jnp.where(chain.weights > 0, depths, 0).max(axis=1)
+
+    def jump(_: Array, state: tuple[StateMask, Array]) -> tuple[StateMask, Array]:
+        seen, landings = state
+        return seen.at[landings].max(seen), take(landings, landings)
+
+    lowest_successors = jnp.where(depth > 0, num_states - depth, states)
+    passed, _ = lax.fori_loop(0, num_states.bit_length(), jump, (roots, lowest_successors))
+    return reachable(chain, passed)
 
 
 def best_reachable(chain: Chain, order: Int[Array, "S"]) -> Int[Array, "S"]:
