@@ -25,7 +25,7 @@ def improve(control: Control, actions: Actions, epsilon: Scalar) -> tuple[Action
     """
     kernel, rewards = control.kernel, control.rewards
     classes, paid = Classes.of(kernel, actions), average(actions, rewards)
-    limit = Limit.of(kernel, actions, classes)
+    limit = Limit.of(kernel, actions, classes, is_alone=True)
     _, bias, third = limit.expansion(paid, 3)
 
     gain_size = limit.class_means(jnp.abs(paid))

@@ -66,7 +66,7 @@ def long_run(problem: Problem) -> AverageReward:
 def _long_run(
     kernel: Kernel, rewards: PerAction, policy: Policy, classes: Classes, initial: PerState
 ) -> AverageReward:
-    limit = Limit.of(kernel, policy, classes)
+    limit = Limit.of(kernel, policy, classes, is_alone=False)
     gain, bias = limit.expansion(average(policy, rewards), 2)
     return AverageReward(gain, bias, limit.push(initial))
 

@@ -83,12 +83,14 @@ class Limit:
     """The stationary distribution of every class, side by side."""
 
     @classmethod
-    def of(cls, kernel: Kernel, policy: Policy, classes: Classes) -> "Limit":
+    def of(cls, kernel: Kernel, policy: Policy, classes: Classes, *, is_alone: bool) -> "Limit":
+        """Unless it `is_alone`, a sparse chain gets no dense factors: a batch would keep many."""
         chain, anchors = kernel.under(policy), classes.anchors.astype(float)
         system = System(
             kernel, policy, Discount(jnp.ones(()), jnp.zeros(())), classes.anchors, None
         )
-        until_anchor = partial(solve, system, factors=factor(system))
+        factors = factor(system) if is_alone or kernel.is_dense else None
+        until_anchor = partial(solve, system, factors=factors)
         # The visits between one stay at an anchor and the next are in stationary proportion.
         visits = anchors + until_anchor(chain.push(anchors), transpose=True)
         return cls(chain, classes, until_anchor, visits / classes.total(visits))

@@ -1,4 +1,4 @@
-"""Gauss-Jordan elimination without subtraction, for tiny chains and those that defeat LU.
+"""Gauss-Jordan elimination without subtraction, for tiny chains.
 
 As in the algorithm of Grassmann, Taksar and Heyman, each pivot is the sum of what leaves a state
 and never 1 minus what stays. So every entry keeps its relative accuracy, at any γ up to 1.
@@ -8,9 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from jaxmdp.linalg.system import Equation, moves_and_leaks
 from jaxmdp.support.fusion import stored
-from jaxmdp.support.types import PerState
 from jaxmdp.transitions.kernel import SHORT_AXIS, combine
 
 WORTH_UNROLLING = 64
@@ -56,9 +54,3 @@ def eliminate(tableau: Float[Array, "rows columns B"], transpose: bool) -> Float
 
         tableau = lax.fori_loop(0, num_states, step, tableau)
     return tableau[:num_states, -1]
-
-
-def eliminate_one(equation: Equation) -> PerState:
-    moves, leaks = moves_and_leaks(equation.chain.matrix(), equation.discount, equation.excluded)
-    alone = tableau(moves[..., None], leaks[:, None], equation.rhs[:, None], equation.transpose)
-    return eliminate(alone, equation.transpose)[:, 0]

@@ -10,14 +10,8 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from jaxmdp.linalg.bicgstab import solve_iteratively, try_iterating
-from jaxmdp.linalg.direct import (
-    Factors,
-    correct_from,
-    may_batch_factoring,
-    rough_factors,
-    solve_directly,
-)
-from jaxmdp.linalg.elimination import eliminate_one
+from jaxmdp.linalg.direct import correct_from, rough_factors, solve_directly
+from jaxmdp.linalg.factors import Factors, may_batch_factoring
 from jaxmdp.linalg.system import Equation, System
 from jaxmdp.support.arrays import is_integer
 from jaxmdp.support.batch import Batch, any_in_batch, map_range
@@ -176,17 +170,3 @@ class Group:
             solution, certified = try_iterating(equation, start)
         is_left = any_in_batch(~certified)
         return lax.cond(is_left, lambda: solve_directly(equation), lambda: solution), factors
-
-    def rescue(self, solutions: Solutions) -> Solutions:
-        """A chain that lives for over 1e15 steps defeats LU, but not elimination."""
-
-        def solve_one(index: Count, solutions: Solutions) -> Solutions:
-            equation = self.member(index)
-            is_lost = jnp.isnan(solutions[index, 0]) & equation.discount.is_delicate
-            solution = lax.cond(
-                is_lost & ~equation.is_hopeless, eliminate_one, lambda _: solutions[index], equation
-            )
-            return solutions.at[index].set(solution)
-
-        count = jnp.where(jnp.isnan(solutions[:, 0]).any(), self.count, 0).astype(jnp.int32)
-        return lax.fori_loop(jnp.int32(0), count, solve_one, solutions)

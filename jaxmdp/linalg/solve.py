@@ -12,8 +12,9 @@ from jax.interpreters import ad, batching
 from jax.lax import stop_gradient
 from jaxtyping import Array
 
-from jaxmdp.linalg.direct import Factors, exact_factors
-from jaxmdp.linalg.group import WORTH_ITERATING, Options, Solved, Task, factoring_chunk
+from jaxmdp.linalg.direct import exact_factors
+from jaxmdp.linalg.factors import Factors
+from jaxmdp.linalg.group import FACTORABLE, WORTH_ITERATING, Options, Solved, Task, factoring_chunk
 from jaxmdp.linalg.strategy import TINY, solve_batch
 from jaxmdp.linalg.system import Equation, System
 from jaxmdp.support.arrays import default_float, is_float
@@ -60,9 +61,10 @@ def solve_and_keep(
 
 
 def factor(system: System) -> Factors | None:
-    """Float64 factors for several solves at γ = 1, where backups are of no use."""
+    """Factors with which solves are quick and right to rounding, or None if they are no gain."""
     num_states = system.kernel.shape[0]
-    if not system.kernel.is_dense or num_states <= TINY or default_float() != np.float64:
+    is_factorable = system.kernel.is_dense or num_states <= FACTORABLE
+    if not is_factorable or num_states <= TINY or default_float() != np.float64:
         return None
     return widely(_exact_factors, system, chunk=factoring_chunk(num_states))
 

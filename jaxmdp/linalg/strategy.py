@@ -14,12 +14,12 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jaxmdp.linalg.backups import accelerated_backups
-from jaxmdp.linalg.direct import Factors, solve_directly
+from jaxmdp.linalg.direct import solve_directly
 from jaxmdp.linalg.doubling import solve_by_doubling
 from jaxmdp.linalg.elimination import WORTH_UNROLLING, eliminate, tableau
+from jaxmdp.linalg.factors import Factors
 from jaxmdp.linalg.group import (
     CACHE_ENTRIES,
-    FACTORABLE,
     WORKSPACE_ENTRIES,
     WORTH_ITERATING,
     Attempt,
@@ -48,15 +48,11 @@ _SPARSE_BUDGET = 150
 def solve_batch(batch: Batch, options: Options, on_cpu: bool) -> Solved:
     """Solve a batch of `Task`s, in groups that share a chain if there are any."""
     method, axes = _choose(batch)
-    is_exact, num_states = method in (_eliminate, _follow_paths), batch.tree.rhs.shape[-1]
 
     def solve_group(tasks: Batch) -> Solved:
-        group = Group(tasks, options, on_cpu)
-        solutions, factors = method(group)
-        if not is_exact and batch.tree.system.discount.near_one and num_states <= FACTORABLE:
-            solutions = group.rescue(solutions)
+        solutions, factors = method(Group(tasks, options, on_cpu))
         if options.keeps_factors:
-            factors = factors or Factors.blank(num_states, len(tasks))
+            factors = factors or Factors.blank(solutions.shape[1], len(tasks))
         return Solved(solutions, factors)
 
     return batch.map_groups(solve_group, axes)
@@ -138,8 +134,10 @@ def _follow_paths(group: Group) -> Solved:
 
 def _factor_each(group: Group, chunk: int | None = None) -> Solved:
     def solve_one(index: Count) -> PerState:
-        known = group.tasks[index].factors.arrays
-        return solve_directly(group.member(index), known if known and known.is_exact else None)
+        equation, known = group.member(index), group.tasks[index].factors.arrays
+        if known is not None and known.is_exact:
+            return known.solve(equation.rhs, equation.transpose)
+        return solve_directly(equation)
 
     return Solved(map_range(solve_one, group.count, chunk or group.direct_chunk))
 
