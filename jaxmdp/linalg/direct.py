@@ -14,19 +14,28 @@ _SINGLE_PRECISION_REACH = 2e-5
 """The least 1 − γ at which corrections from float32 factors converge quickly."""
 
 
-def solve_directly(equation: Equation) -> PerState:
+def lu_factors(equation: Equation, known: Factors | None = None) -> Factors:
+    """Float64 factors, unless they are `known` already."""
+    if known is None or known.packed.dtype != jnp.float64:
+        return Factors.of(_matrix(equation))
+    if known.is_exact:
+        return known
+    return lax.cond(any_in_batch(~known.is_set), lambda: lu_factors(equation), lambda: known)
+
+
+def solve_directly(equation: Equation, factors: Factors | None = None) -> PerState:
     """LU is backward stable, which proves it accurate unless the chain lives very long."""
-    # Outside the branches, XLA shares one factorisation between a solve and its derivative.
-    factors = Factors.of(_matrix(equation))
+    factors = factors or lu_factors(equation)
     solution = factors.solve(equation.rhs, equation.transpose)
-    if not equation.discount.near_one:
+    if factors.is_exact or not equation.discount.near_one:
         return solution
 
     def is_in_doubt() -> Flag:
         """A count of the steps that comes out small has a small residual, and so is right."""
         lifetime = max_norm(factors.solve(jnp.ones_like(solution), False))
         is_enough = ROUNDING * equation.norm(solution) < equation.slack
-        return any_in_batch(~(lifetime * DELICATE <= 1) & ~is_enough & ~equation.is_hopeless)
+        is_sure = factors.is_set & ((lifetime * DELICATE <= 1) | is_enough)
+        return any_in_batch(~is_sure & ~equation.is_hopeless)
 
     return lax.cond(
         lax.cond(any_in_batch(equation.discount.is_delicate), is_in_doubt, lambda: False),
@@ -46,7 +55,7 @@ def rough_factors(equation: Equation, known: Factors | None) -> Factors:
     is_wanted = equation.discount.complement >= _SINGLE_PRECISION_REACH
     return lax.cond(
         any_in_batch(is_wanted if known is None else is_wanted & ~known.is_set),
-        lambda: Factors.of(_matrix(equation).astype(jnp.float32)),
+        lambda: Factors.of(_matrix(equation), jnp.float32),
         lambda: known or Factors.blank(len(equation.rhs)),
     )
 
@@ -57,8 +66,7 @@ def correct_from(factors: Factors, equation: Equation) -> tuple[PerState, Flag]:
 
     def correct(state: State) -> State:
         x, residual, norm, _ = state
-        scaled = (residual / norm).astype(jnp.float32)
-        x += norm * factors.solve(scaled, equation.transpose).astype(float)
+        x += norm * factors.solve(residual / norm, equation.transpose)
         residual = equation.plain_residual(x)
         return x, residual, equation.norm(residual), norm
 

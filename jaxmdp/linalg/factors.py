@@ -1,14 +1,19 @@
 """LU factors of I − γP: from LAPACK, or without subtraction for a chain that lives too long."""
 
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.scipy.linalg import solve_triangular
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
-from jaxmdp.support.arrays import matmul, take
+from jaxmdp.support.arrays import matmul
 from jaxmdp.support.batch import even_parts
-from jaxmdp.support.types import Count, Flag, Matrix, PerState, pytree
+from jaxmdp.support.types import Count, Flag, Matrix, PerState, pytree, static
+
+WORTH_FLOAT32 = 256
+"""From this many states, float32 factors save more than their corrections cost."""
 
 
 def may_batch_factoring() -> bool:
@@ -26,15 +31,19 @@ class Factors:
     """They serve the transpose too."""
 
     packed: Float[Array, "S*S"]
-    """The LU factors of the transpose, by column. XLA would transpose a matrix at each branch."""
-    order: Int[Array, "S"]
+    """The LU factors of the tilted transpose, by column. XLA would copy a matrix at each branch."""
     is_set: Flag
+    is_exact: bool = static(default=False)
+    """Whether they were found without subtraction, so that their solutions need no check."""
+    low: Float[Array, "S*S"] | None = None
+    """What float32 leaves of float64 factors, while a caller without float64 holds them."""
 
     @classmethod
-    def of(cls, matrix: Matrix) -> "Factors":
-        # The transpose is already in LAPACK's layout, and its dominant diagonal needs no row swaps.
-        factors, _, order = lax.linalg.lu(matrix.T)
-        return cls(factors.T.ravel(), order, jnp.bool_(True))
+    def of(cls, matrix: Matrix, dtype: type = float) -> "Factors":
+        """They are not set if LAPACK swapped rows, which takes a matrix all but singular."""
+        # The transpose is already in LAPACK's layout, and has a dominant diagonal.
+        factors, swaps, _ = lax.linalg.lu((matrix * _tilt(len(matrix))[None]).astype(dtype).T)
+        return cls(factors.T.ravel(), (swaps == jnp.arange(len(swaps), dtype=swaps.dtype)).all())
 
     @classmethod
     def without_subtraction(cls, moves: Matrix, leaks: PerState) -> "Factors":
@@ -45,31 +54,42 @@ class Factors:
         leaks = jnp.pad(leaks, padding, constant_values=1)
         table = jnp.concatenate([jnp.pad(moves, padding), leaks[:, None]], axis=1)
         table = lax.fori_loop(0, count, lambda k, t: _clear_panel(t, k * width, width), table)
-        order = jnp.arange(num_states, dtype=jnp.int32)
-        return cls(-table[:num_states, :num_states].ravel(), order, jnp.bool_(True))
+        factors, tilt = -table[:num_states, :num_states], _tilt(num_states)[None]
+        factors *= jnp.where(jnp.tri(num_states, dtype=bool), tilt, tilt / tilt.T)
+        return cls(factors.ravel(), jnp.bool_(True), is_exact=True)
 
     @classmethod
     def blank(cls, num_states: int, *batch: int) -> "Factors":
-        """Room for float32 factors."""
-        return cls(
-            jnp.zeros((*batch, num_states**2), jnp.float32),
-            jnp.zeros((*batch, num_states), jnp.int32),
-            jnp.zeros(batch, bool),
-        )
+        dtype = jnp.float32 if num_states >= WORTH_FLOAT32 else jnp.float64
+        return cls(jnp.zeros((*batch, num_states**2), dtype), jnp.zeros(batch, bool))
 
-    @property
-    def is_exact(self) -> bool:
-        """Float64 factors are handed on only if they were found without subtraction."""
-        return self.packed.dtype == jnp.float64
+    def in_float32(self) -> "Factors":
+        if self.packed.dtype == jnp.float32:
+            return self
+        high = self.packed.astype(jnp.float32)
+        low = (self.packed - high.astype(jnp.float64)).astype(jnp.float32)
+        return replace(self, packed=high, low=low)
+
+    def restored(self) -> "Factors":
+        """The inverse of `in_float32`, to 48 bits."""
+        if self.low is None:
+            return self
+        return replace(self, packed=self.packed.astype(float) + self.low.astype(float), low=None)
 
     def solve(self, rhs: PerState, transpose: bool) -> PerState:
-        factors, order = self.packed.reshape(len(rhs), len(rhs)).T, self.order
+        factors, tilt = self.packed.reshape(len(rhs), len(rhs)).T, _tilt(len(rhs))
         if transpose:
-            half = solve_triangular(factors, take(rhs, order), lower=True, unit_diagonal=True)
-            return solve_triangular(factors, half)
-        half = solve_triangular(factors, rhs, trans=1)
-        shuffled = solve_triangular(factors, half, trans=1, lower=True, unit_diagonal=True)
-        return jnp.zeros_like(shuffled).at[order].set(shuffled, unique_indices=True)
+            tilted = (tilt * rhs).astype(factors.dtype)
+            half = solve_triangular(factors, tilted, lower=True, unit_diagonal=True)
+            return solve_triangular(factors, half).astype(float)
+        half = solve_triangular(factors, rhs.astype(factors.dtype), trans=1)
+        whole = solve_triangular(factors, half, trans=1, lower=True, unit_diagonal=True)
+        return tilt * whole.astype(float)
+
+
+def _tilt(num_states: int) -> PerState:
+    """Scales for the columns, with which the diagonal wins every tie for the pivot."""
+    return 1 - 2.0**-30 * jnp.arange(num_states, dtype=float)
 
 
 def _clear_panel(table: Float[Array, "N N+1"], first: Count, width: int) -> Float[Array, "N N+1"]:

@@ -10,8 +10,8 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from jaxmdp.linalg.bicgstab import solve_iteratively, try_iterating
-from jaxmdp.linalg.direct import correct_from, rough_factors, solve_directly
-from jaxmdp.linalg.factors import Factors, may_batch_factoring
+from jaxmdp.linalg.direct import correct_from, lu_factors, rough_factors, solve_directly
+from jaxmdp.linalg.factors import WORTH_FLOAT32, Factors, may_batch_factoring
 from jaxmdp.linalg.system import Equation, System
 from jaxmdp.support.arrays import is_integer
 from jaxmdp.support.batch import Batch, any_in_batch, map_range
@@ -21,7 +21,7 @@ from jaxmdp.transitions import Chain, Kernel
 
 FACTORABLE = 1024
 """Up to this many states, a sparse chain may be factored in a dense workspace of 8 MB."""
-WORTH_ITERATING = 256
+WORTH_ITERATING = WORTH_FLOAT32
 """From this many states, other methods are tried before a float64 LU."""
 CACHE_ENTRIES = 2**17
 WORKSPACE_ENTRIES = 2**25
@@ -125,6 +125,10 @@ class Group:
         is_iterated = not self.kernel.is_dense and self.num_states >= WORTH_ITERATING
         return 1 if is_iterated else factoring_chunk(self.num_states)
 
+    def solve_each(self, solve: Callable[[Count], tuple], count: int, chunk: int) -> Solved:
+        parts = 1 + self.options.keeps_factors
+        return Solved(*map_range(lambda index: solve(index)[:parts], count, chunk))
+
     def finish(self, attempt: Callable[[], Attempt], chunk: int | None = None) -> Solved:
         """Make a quick `attempt`, and solve the members that it leaves, `chunk` at a time."""
         if (known := self.tasks.tree.factors.arrays) is None:
@@ -138,10 +142,9 @@ class Group:
         keeps = self.options.keeps_factors
 
         def solve(members: Array) -> Solved:
-            solved, factors = map_range(
+            return self.solve_each(
                 lambda i: self._solve_surely(members[i], solutions[members[i]]), chunk, chunk
             )
-            return Solved(solved, factors if keeps else None)
 
         so_far = Solved(solutions, Factors.blank(self.num_states, self.count) if keeps else None)
         if chunk == self.count == 1:
@@ -155,6 +158,11 @@ class Group:
 
         return lax.fori_loop(jnp.int32(0), (num_pending + chunk - 1) // chunk, solve_chunk, so_far)
 
+    def solve_by_lu(self, index: Count) -> tuple[PerState, Factors]:
+        equation = self.member(index)
+        factors = lu_factors(equation, self.tasks[index].factors.arrays)
+        return solve_directly(equation, factors), factors
+
     def _solve_surely(self, index: Count, start: PerState) -> tuple[PerState, Factors | None]:
         equation, factors = self.member(index), None
         # Next to γ = 1, backups may have shifted it by far more than the solution's size.
@@ -162,7 +170,7 @@ class Group:
         if not self.is_factorable:
             return solve_iteratively(equation, start, on_cpu=self.on_cpu), None
         if self.num_states < WORTH_ITERATING:
-            return solve_directly(equation), None
+            return self.solve_by_lu(index)
         if equation.chain.kernel.is_dense or not self.on_cpu:
             factors = rough_factors(equation, self.tasks[index].factors.arrays)
             solution, certified = correct_from(factors, equation)

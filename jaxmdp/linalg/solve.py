@@ -75,7 +75,18 @@ def _exact_factors(system: System) -> Factors:
 
 class _Solve(Options):
     def __call__(self, batch: Batch, *, on_cpu: bool) -> Solved:
-        return solve_batch(batch, self, on_cpu)
+        if (known := batch.tree.factors.arrays) is not None:
+            batch = replace(batch, tree=batch.tree._replace(factors=Narrow(known.restored())))
+        solutions, factors = solve_batch(batch, self, on_cpu)
+        return Solved(solutions, factors and self.for_caller(factors))
+
+    def for_caller(self, factors: Factors) -> Factors:
+        is_float32 = self.tolerance == TOLERANCE[np.dtype(np.float32)]
+        return factors.in_float32() if is_float32 else factors
+
+    def factor_types(self, num_states: int) -> Factors:
+        with jax.enable_x64():
+            return jax.eval_shape(lambda: self.for_caller(Factors.blank(num_states)))
 
 
 def _has_room(sizes: tuple[int, ...], num_states: int) -> bool:
@@ -87,13 +98,15 @@ def _keeping(
 ) -> tuple[Array, Factors | None]:
     """Apply the primitive, and ask for its factors unless it has some or they are not worth it."""
     task, sizes = params["structure"].unflatten(leaves), Batch.of(leaves, params["depth"]).sizes
-    num_states = task.rhs.shape[-1]
-    is_factored = task.system.kernel.is_dense and num_states >= WORTH_ITERATING
+    num_states, types = task.rhs.shape[-1], None
+    is_factored = num_states > TINY and (
+        task.system.kernel.is_dense or num_states < WORTH_ITERATING
+    )
     if is_factored and task.factors.arrays is None and _has_room(sizes, num_states):
-        routine = replace(routine, keeps_factors=True)
-        results = results[:1] + types_of(jax.eval_shape(lambda: Factors.blank(num_states)))
+        routine, types = replace(routine, keeps_factors=True), routine.factor_types(num_states)
+    results = results[:1] + types_of(types)
     solution, *kept = _solve_p.bind(*leaves, routine=routine, results=results, **params)
-    return solution, Factors(*kept) if kept else None
+    return solution, jax.tree.unflatten(jax.tree.structure(types), kept)
 
 
 def _solution_only(params: dict[str, Any]) -> dict[str, Any]:
@@ -107,8 +120,8 @@ def _batch(leaves: list[Array], axes: list, *, depth: int, **params: Any) -> tup
     sizes, num_states = Batch.of(leaves, depth + 1).sizes, leaves[0].shape[-1]
     blank = []
     if params["routine"].keeps_factors and not _has_room(sizes, num_states):
+        blank = [jnp.zeros(sizes[1:] + shape, dtype) for shape, dtype in params["results"][1:]]
         params = _solution_only(params)
-        blank = jax.tree.leaves(Factors.blank(num_states, *sizes[1:]))
     results = _solve_p.bind(*leaves, depth=depth + 1, **params)
     return [*results, *blank], [0] * len(results) + [None] * len(blank)
 

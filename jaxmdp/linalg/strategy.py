@@ -14,7 +14,6 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jaxmdp.linalg.backups import accelerated_backups
-from jaxmdp.linalg.direct import solve_directly
 from jaxmdp.linalg.doubling import solve_by_doubling
 from jaxmdp.linalg.elimination import WORTH_UNROLLING, eliminate, tableau
 from jaxmdp.linalg.factors import Factors
@@ -133,13 +132,7 @@ def _follow_paths(group: Group) -> Solved:
 
 
 def _factor_each(group: Group, chunk: int | None = None) -> Solved:
-    def solve_one(index: Count) -> PerState:
-        equation, known = group.member(index), group.tasks[index].factors.arrays
-        if known is not None and known.is_exact:
-            return known.solve(equation.rhs, equation.transpose)
-        return solve_directly(equation)
-
-    return Solved(map_range(solve_one, group.count, chunk or group.direct_chunk))
+    return group.solve_each(group.solve_by_lu, group.count, chunk or group.direct_chunk)
 
 
 def _solve_separately(group: Group) -> Solved:

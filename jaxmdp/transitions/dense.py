@@ -22,6 +22,9 @@ from jaxmdp.transitions.kernel import (
     combine,
 )
 
+_WORTH_THREADS = 512
+"""Up to this many states, a product beats the reduction that XLA would hand to its threads."""
+
 
 @pytree
 class Dense(Storage):
@@ -46,6 +49,11 @@ class Dense(Storage):
 
     def push(self, mass: PerAction) -> PerState:
         return matmul(mass.ravel(), self._rows)
+
+    def drift(self, values: PerState) -> PerAction:
+        if self.shape[1] == 1 or self.width > _WORTH_THREADS:
+            return super().drift(values)
+        return matmul(self.probabilities, (values[None] - values[:, None])[..., None])[..., 0]
 
     def staying(self) -> PerAction:
         states = jnp.arange(self.width, dtype=jnp.int32)
