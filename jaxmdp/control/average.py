@@ -13,12 +13,14 @@ from jax import lax
 from jaxmdp.control.choice import Chooser
 from jaxmdp.control.ranking import improve
 from jaxmdp.control.search import Control, first_policy, search
-from jaxmdp.evaluation.average import long_run, long_run_failure
-from jaxmdp.evaluation.problem import Problem
+from jaxmdp.evaluation.average import AverageReward, long_run, long_run_failure
+from jaxmdp.evaluation.limit import Classes, Limit
+from jaxmdp.evaluation.problem import Problem, average
 from jaxmdp.evaluation.stopping import Stopping
 from jaxmdp.model import MDP, Model, read_gamma
 from jaxmdp.model.process import check_model, in_default_float
 from jaxmdp.support.checks import ConvergenceError, has_failed, poison
+from jaxmdp.support.derivatives import with_derivative
 from jaxmdp.support.summary import summarize
 from jaxmdp.support.types import Actions, Count, Flag, Input, PerAction, PerState, Scalar
 from jaxmdp.support.wide import widely
@@ -73,11 +75,12 @@ def solve_average(mdp: MDP, *, max_steps: Input = None) -> AverageSolution:
 def _solve_average(model: Model, stopping: Stopping) -> tuple[AverageSolution, Flag]:
     discount, chooser = read_gamma(_WARM_GAMMA).checked(), Chooser.of(model, None)
     control = Control(model.kernel, model.parts.rewards, discount, chooser, stopping, "auto")
-    actions, converged, is_sound, steps = widely(_iterate, control, chunk=1)
-    result = long_run(Problem(model, read_gamma(1.0), actions))
+    end = widely(_iterate, control, model.initial, chunk=1)
+    actions, converged, is_sound, steps = end.actions, end.is_stable, end.is_sound, end.steps
+    result = with_derivative(end.result, long_run(Problem(model, read_gamma(1.0), actions)))
     policy = jax.nn.one_hot(actions, model.num_actions, dtype=float)
     gave_up = is_sound & ~converged & (stopping.max_steps is None)
-    usable = is_sound & ~gave_up & stopping.is_valid & jnp.isfinite(result.gain).all()
+    usable = is_sound & ~gave_up & stopping.is_valid & jnp.isfinite(jnp.stack(result)).all()
     solution = AverageSolution(
         result.gain, result.bias, result.distribution, policy, actions, converged, steps
     )
@@ -86,37 +89,48 @@ def _solve_average(model: Model, stopping: Stopping) -> tuple[AverageSolution, F
 
 class _State(NamedTuple):
     actions: Actions
+    result: AverageReward
+    proposal: Actions
     checkpoint: Actions
     """The policy at the last step that was a power of 2. Meeting it again means a cycle."""
     epsilon: Scalar
     """The relative error of the inputs, within which actions tie."""
     is_stable: Flag
     is_sound: Flag
+    is_spent: Flag
+    """Whether the steps had run out, so that `actions` were evaluated but not tested."""
     steps: Count
 
 
-def _iterate(control: Control) -> tuple[Actions, Flag, Flag, Count]:
+def _iterate(control: Control, initial: PerState) -> _State:
+    kernel = control.kernel
+
     def advance(state: _State) -> _State:
-        actions, is_sound = improve(control, state.actions, state.epsilon)
-        steps = state.steps + 1
+        actions, is_spent = (
+            state.proposal,
+            state.steps >= control.stopping.limit(control.step_limit),
+        )
+        limit = Limit.of(kernel, actions, Classes.of(kernel, actions), is_alone=True)
+        terms = limit.expansion(average(actions, control.rewards), 3)
+        proposal, is_sound = improve(control, actions, limit, terms[1:], state.epsilon)
+        steps = state.steps + (~is_spent).astype(jnp.int32)
         # A small loss that passes for a tie can grow under the next policy, and be undone there.
-        is_cycling = (actions == state.checkpoint).all()
+        is_cycling = (proposal == state.checkpoint).all()
         return _State(
             actions,
-            jnp.where(steps & (steps - 1) == 0, actions, state.checkpoint),
+            AverageReward(terms[0], terms[1], limit.push(initial)),
+            proposal,
+            jnp.where(steps & (steps - 1) == 0, proposal, state.checkpoint),
             jnp.where(is_cycling, state.epsilon / 16, state.epsilon),
-            is_sound & (actions == state.actions).all(),
-            is_sound,
+            is_sound & ~is_spent & (proposal == actions).all(),
+            is_sound | is_spent,
+            is_spent,
             steps,
         )
 
-    def unfinished(state: _State) -> Flag:
-        has_steps = state.steps < control.stopping.limit(control.step_limit)
-        return ~state.is_stable & state.is_sound & has_steps
-
-    zeros, no_steps = jnp.zeros(control.kernel.shape[0]), jnp.int32(0)
+    zeros, no_steps, no = jnp.zeros(kernel.shape[0]), jnp.int32(0), jnp.bool_(False)
     warm = search(control, zeros, first_policy(control), no_steps, jnp.int32(control.step_limit))
     epsilon, is_sound = jnp.float64(control.stopping.epsilon), jnp.isfinite(control.rewards).all()
-    start = _State(warm.policy, warm.policy, epsilon, jnp.bool_(False), is_sound, no_steps)
-    end = lax.while_loop(unfinished, advance, start)
-    return end.actions, end.is_stable, end.is_sound, end.steps
+    nothing, actions = AverageReward(zeros, zeros, zeros), warm.policy
+    start = _State(actions, nothing, actions, actions, epsilon, no, is_sound, no, no_steps)
+    return lax.while_loop(lambda s: ~s.is_stable & s.is_sound & ~s.is_spent, advance, start)

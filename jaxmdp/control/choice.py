@@ -39,9 +39,7 @@ class Chooser:
         if self.temperature is None:
             return largest
         peak = jax.lax.stop_gradient(largest)
-        soft = peak + self.temperature * jax.nn.logsumexp(
-            self._logits(table - peak[:, None]), axis=1
-        )
+        soft = peak + self.temperature * jnp.log(self._weights(table)[1])
         return jnp.where(self.terminal, largest, soft)
 
     def choose(self, table: PerAction) -> Policy:
@@ -53,11 +51,12 @@ class Chooser:
             return last - over_actions(
                 "max", lambda best, rank: jnp.where(best, rank, 0), is_best, ranks
             )
-        return jnp.where(self.legal, jax.nn.softmax(self._logits(table), axis=1), 0)
+        weights, totals = self._weights(table)
+        return weights / totals[:, None]
 
     def log_policy(self, table: PerAction) -> PerAction:
         """The logarithm of the soft policy, which stays finite where the policy underflows."""
-        return self.masked(jax.nn.log_softmax(self._logits(table), axis=1))
+        return self.masked(self._logits(table) - jnp.log(self._weights(table)[1])[:, None])
 
     def improve(self, table: PerAction, policy: Policy, margin: Scalar) -> Policy:
         """`choose`, except that a hard choice changes only for a gain of more than `margin`."""
@@ -71,12 +70,18 @@ class Chooser:
         """The value of following `policy` for one step, entropy included."""
         if self.temperature is None:
             return average(policy, table)
-        entropy = jnp.where(self.terminal, 0, entr(policy).sum(axis=1))
+        entropy = jnp.where(self.terminal, 0, over_actions("sum", jnp.positive, entr(policy)))
         return average(policy, table) + self.temperature * entropy
 
     def uniform(self) -> PerAction:
         return even_over(self.legal)
 
     def _logits(self, table: PerAction) -> PerAction:
+        """The largest in each state is 0."""
         assert self.temperature is not None
-        return self.masked(table / self.temperature)
+        peak = jax.lax.stop_gradient(self.largest(table))
+        return self.masked((table - peak[:, None]) / self.temperature)
+
+    def _weights(self, table: PerAction) -> tuple[PerAction, PerState]:
+        weights = jnp.exp(self._logits(table))
+        return weights, over_actions("sum", jnp.positive, weights)

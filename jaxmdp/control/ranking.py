@@ -7,7 +7,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from jaxmdp.control.search import Control
-from jaxmdp.evaluation.limit import Classes, Limit
+from jaxmdp.evaluation.limit import Limit
 from jaxmdp.evaluation.problem import average
 from jaxmdp.support.arrays import max_norm, take
 from jaxmdp.support.types import ActionMask, Actions, Flag, PerAction, PerState, Scalar, StateMask
@@ -18,15 +18,16 @@ _SOLVE_ROUNDING = 1e-14
 """Of a term of the expansion, relative to its largest entry."""
 
 
-def improve(control: Control, actions: Actions, epsilon: Scalar) -> tuple[Actions, Flag]:
+def improve(
+    control: Control, actions: Actions, limit: Limit, terms: Float[Array, "2 S"], epsilon: Scalar
+) -> tuple[Actions, Flag]:
     """Switch wherever an action beats the policy's own, and say whether that can be trusted.
 
-    Actions tie if relative errors of `epsilon` in the model could make them equal.
+    `terms` are the policy's bias and the term after. Actions tie if relative errors of `epsilon`
+    in the model could make them equal.
     """
     kernel, rewards = control.kernel, control.rewards
-    classes, paid = Classes.of(kernel, actions), average(actions, rewards)
-    limit = Limit.of(kernel, actions, classes, is_alone=True)
-    _, bias, third = limit.expansion(paid, 3)
+    paid, (bias, third) = average(actions, rewards), terms
 
     gain_size = limit.class_means(jnp.abs(paid))
     gain_error = (epsilon + _SOLVE_ROUNDING) * gain_size
@@ -49,22 +50,22 @@ def improve(control: Control, actions: Actions, epsilon: Scalar) -> tuple[Action
         still_tied = tied & (jnp.abs(leads) <= noise)
         return still_tied, (jnp.where(tied & (leads > noise), leads, 0), still_tied)
 
-    terms = (
+    criteria = (
         jnp.stack([nothing, rewards, nothing]),
         jnp.stack([gain, bias, third]),
         jnp.stack([spread, bias_size, jnp.abs(third) + bias_size]),
         jnp.array([True, False, False]),
     )
-    leads, ties = lax.scan(rank, control.chooser.legal, terms)[1]
+    leads, ties = lax.scan(rank, control.chooser.legal, criteria)[1]
     chosen = actions
     for lead in leads[::-1]:
         chosen = jnp.where(lead.max(axis=1) > 0, lead.argmax(axis=1).astype(jnp.int32), chosen)
     is_misled = lax.cond(
         (chosen == actions).all(),
-        lambda: _has_unseen_way_up(kernel, ties[0], levels, classes.recurrent),
+        lambda: _has_unseen_way_up(kernel, ties[0], levels, limit.classes.recurrent),
         lambda: False,
     )
-    return chosen, jnp.isfinite(terms[1]).all() & ~is_misled
+    return chosen, jnp.isfinite(criteria[1]).all() & ~is_misled
 
 
 def _equalize(values: PerState, errors: PerState) -> PerState:

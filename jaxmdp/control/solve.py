@@ -19,6 +19,7 @@ from jaxmdp.control.solution import Solution, policy_tables
 from jaxmdp.evaluation.problem import never_ends, numerical_failure
 from jaxmdp.evaluation.stopping import Stopping, is_proven, read_positive
 from jaxmdp.linalg import Discount
+from jaxmdp.linalg.group import WORTH_ITERATING, factoring_chunk
 from jaxmdp.model import MDP, Model, read_gamma
 from jaxmdp.model.process import check_model, in_default_float, split_over
 from jaxmdp.support.arrays import default_float, is_staged, is_traced
@@ -46,6 +47,7 @@ from jaxmdp.support.types import (
     static,
 )
 from jaxmdp.support.wide import widely
+from jaxmdp.transitions import Kernel
 
 _STAGE_WORK = 2**30
 """An eager search returns to Python after about this many transitions' worth of backups."""
@@ -197,7 +199,7 @@ def _solve(
         usable = solution.converged
         stage = _Stage(None, None, None, jnp.int32(0), jnp.int32(-1), solution.error_bound, usable)  # type: ignore[arg-type]
     else:
-        chunk = max(1, _CHUNK_ENTRIES // control.kernel.size)
+        chunk = max(_CHUNK_ENTRIES // control.kernel.size, _fewest_together(control.kernel))
         stage, advantages, optimal, converged, usable = widely(
             _search, control, start, budget, chunk=chunk
         )
@@ -222,6 +224,12 @@ def _solve(
         )
     usable &= request.is_valid & jnp.isfinite(solution.values).all()
     return poison(solution, usable)._replace(steps=solution.steps), lax.stop_gradient(stage)
+
+
+def _fewest_together(kernel: Kernel) -> int:
+    """Searches that factor at every step go in small teams, to fill the cores."""
+    num_states = kernel.shape[0]
+    return min(8, factoring_chunk(num_states)) if num_states < WORTH_ITERATING else 1
 
 
 def _search(

@@ -8,6 +8,7 @@ from jaxtyping import Array, Float
 from jaxmdp.evaluation.horizon import distributions, finite_occupancy
 from jaxmdp.evaluation.problem import Evaluator, Problem
 from jaxmdp.linalg import solve
+from jaxmdp.linalg.inverse import inverse
 from jaxmdp.model import MDP, Model
 from jaxmdp.support.arrays import default_float, is_traced
 from jaxmdp.support.checks import check_count, check_fits
@@ -109,7 +110,5 @@ _distributions = jax.jit(distributions)
 @jax.jit
 def _successor_matrix(problem: Problem) -> Matrix:
     evaluator, num_states = problem.prepare(), problem.model.num_states
-    system = evaluator.system
-    matrix = jax.vmap(lambda column: solve(system, column), out_axes=1)(jnp.eye(num_states))
     ends = ~evaluator.visited_for_ever(jnp.ones(num_states, bool)).any()
-    return evaluator.finish(_nonnegative(matrix), ends)
+    return evaluator.finish(_nonnegative(inverse(evaluator.system)), ends)

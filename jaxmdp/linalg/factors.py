@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.scipy.linalg import solve_triangular
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from jaxmdp.support.arrays import matmul
@@ -26,6 +27,13 @@ def panels(num_states: int) -> tuple[int, int]:
     return even_parts(num_states, min(max(24, num_states // 16), 128))
 
 
+def with_leaks(moves: Matrix, leaks: PerState, size: int) -> Float[Array, "N N+1"]:
+    """[γP, leaks], padded to `size` with states that end at once."""
+    padding = (0, size - len(leaks))
+    leaks = jnp.pad(leaks, padding, constant_values=1)
+    return jnp.concatenate([jnp.pad(moves, padding), leaks[:, None]], axis=1)
+
+
 @pytree
 class Factors:
     """They serve the transpose too."""
@@ -39,7 +47,7 @@ class Factors:
     """What float32 leaves of float64 factors, while a caller without float64 holds them."""
 
     @classmethod
-    def of(cls, matrix: Matrix, dtype: type = float) -> "Factors":
+    def of(cls, matrix: Matrix, dtype: DTypeLike = float) -> "Factors":
         """They are not set if LAPACK swapped rows, which takes a matrix all but singular."""
         # The transpose is already in LAPACK's layout, and has a dominant diagonal.
         factors, swaps, _ = lax.linalg.lu((matrix * _tilt(len(matrix))[None]).astype(dtype).T)
@@ -50,9 +58,7 @@ class Factors:
         """The algorithm of `elimination.py` in panels, so that matrix products do the work."""
         num_states = len(leaks)
         count, width = panels(num_states)
-        padding = (0, count * width - num_states)
-        leaks = jnp.pad(leaks, padding, constant_values=1)
-        table = jnp.concatenate([jnp.pad(moves, padding), leaks[:, None]], axis=1)
+        table = with_leaks(moves, leaks, count * width)
         table = lax.fori_loop(0, count, lambda k, t: _clear_panel(t, k * width, width), table)
         factors, tilt = -table[:num_states, :num_states], _tilt(num_states)[None]
         factors *= jnp.where(jnp.tri(num_states, dtype=bool), tilt, tilt / tilt.T)

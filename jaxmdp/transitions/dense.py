@@ -1,5 +1,6 @@
 """Transitions held as a full array."""
 
+from collections.abc import Callable
 from typing import ClassVar
 
 import jax.numpy as jnp
@@ -50,10 +51,10 @@ class Dense(Storage):
     def push(self, mass: PerAction) -> PerState:
         return matmul(mass.ravel(), self._rows)
 
-    def drift(self, values: PerState) -> PerAction:
+    def expect_change(self, term: Callable[[Array], Array], values: PerState) -> PerAction:
         if self.shape[1] == 1 or self.width > _WORTH_THREADS:
-            return super().drift(values)
-        return matmul(self.probabilities, (values[None] - values[:, None])[..., None])[..., 0]
+            return super().expect_change(term, values)
+        return matmul(self.probabilities, term(values[None] - values[:, None])[..., None])[..., 0]
 
     def staying(self) -> PerAction:
         states = jnp.arange(self.width, dtype=jnp.int32)

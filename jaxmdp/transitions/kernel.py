@@ -74,15 +74,19 @@ class Kernel(ABC):
         """Σ_(s, a) mass[s, a] P(s' | s, a), the transpose of `expect`."""
         return self.spread(jnp.multiply, mass, jnp.zeros(len(mass), mass.dtype))
 
+    def expect_change(self, term: Callable[[Array], Array], values: PerState) -> PerAction:
+        """Σ_s' P(s' | s, a) term(values[s'] − values[s])."""
+        return self.fold(
+            lambda p, there, here: p * term(there - here), values, values[:, None], "sum"
+        )
+
     def drift(self, values: PerState) -> PerAction:
         """`expect(values) − values` without cancellation, as if rows summed to exactly 1."""
-        return self.fold(lambda p, there, here: p * (there - here), values, values[:, None], "sum")
+        return self.expect_change(jnp.positive, values)
 
     def variation(self, values: PerState) -> PerAction:
         """The sum of the sizes of the terms of `drift`, which is the scale of its rounding."""
-        return self.fold(
-            lambda p, there, here: p * jnp.abs(there - here), values, values[:, None], "sum"
-        )
+        return self.expect_change(jnp.abs, values)
 
     def staying(self) -> PerAction | None:
         """P(s | s, a), if it is at hand without a pass over the kernel."""
