@@ -13,8 +13,9 @@ from jaxmdp.support.arrays import dot
 from jaxmdp.support.types import Count, Flag, PerState, Scalar
 from jaxmdp.transitions.kernel import SHORT_AXIS
 
-_POWER = 8
-"""BiCGSTAB runs on I − (γP)^_POWER, which damps the oscillating modes that make it break down."""
+_SAFE_POWER = 8
+"""BiCGSTAB runs on I − (γP)^power. A low power takes the fewest products in all, but a high one
+damps the oscillating modes that make it break down."""
 _FIRST_ROUND = 64
 _DIVERGED = 1e8
 _LU_PER_STEP = 3000
@@ -48,16 +49,17 @@ class _Preconditioner(NamedTuple):
 
     equation: Equation
     band: Band | None
+    power: Count
 
     def apply(self, y: PerState) -> PerState:
         first, is_banded = self._begin(y)
-        terms = jnp.where(is_banded, 1, _POWER)
+        terms = jnp.where(is_banded, 1, self.power)
         return lax.fori_loop(1, terms, lambda _, x: y + self.equation.step(x), first)
 
     def leftover(self, y: PerState) -> PerState:
-        """y − (I − γP) M y. For the series, that is (γP)^_POWER y."""
+        """y − (I − γP) M y. For the series, that is (γP)^power y."""
         first, is_banded = self._begin(y)
-        steps = jnp.where(is_banded, 1, _POWER)
+        steps = jnp.where(is_banded, 1, self.power)
         return lax.fori_loop(0, steps, lambda _, x: self.equation.step(x), first) + (y - first)
 
     def _begin(self, y: PerState) -> tuple[PerState, Flag | bool]:
@@ -71,6 +73,7 @@ class _Round(NamedTuple):
     residual: PerState
     norm: Scalar
     length: Count
+    power: Count
 
 
 def correct(
@@ -84,33 +87,45 @@ def correct(
 
     It returns a correction and the norm of its residual. `only_round` is the length of just one.
     """
-    inverse = _Preconditioner(equation, band)
     first = jnp.int32(_FIRST_ROUND) if only_round is None else only_round
     longest = max(2**17, min(16 * len(rhs), 2**29)) if only_round is None else only_round
     # Scaling keeps the inner products clear of underflow when the right-hand side is tiny.
     scale = jnp.maximum(equation.norm(rhs), jnp.finfo(rhs.dtype).tiny)
     wanted = jnp.maximum(wanted / scale, 1e3 * ROUNDING)
 
-    def back_up(state: _Round) -> _Round:
-        residual = inverse.leftover(state.residual)
-        solution = state.solution + state.residual
-        return _Round(solution, residual, equation.norm(residual), state.length - 1)
-
     def advance(state: _Round) -> _Round:
-        gained, residual, norm = _bicgstab(inverse, state.residual, wanted, state.length)
-        backups = jnp.where(norm > state.norm / 10, 2 * state.length, 0)
+        inverse = _Preconditioner(equation, band, state.power)
+
+        def back_up(state: _Round) -> _Round:
+            residual = inverse.leftover(state.residual)
+            solution = state.solution + state.residual
+            return _Round(
+                solution, residual, equation.norm(residual), state.length - 1, state.power
+            )
+
+        steps = state.length * (_SAFE_POWER // state.power)
+        gained, residual, norm = _bicgstab(inverse, state.residual, wanted, steps)
+        falters = norm > state.norm / 10
+        backups = jnp.where(falters & (state.power == _SAFE_POWER), 2 * state.length, 0)
         ended = lax.while_loop(
             lambda state: (state.length > 0) & (state.norm > wanted),
             back_up,
-            _Round(state.solution + gained, residual, norm, backups),
+            _Round(gained, residual, norm, backups, state.power),
         )
-        return ended._replace(length=2 * state.length)
+        return ended._replace(
+            solution=state.solution + inverse.apply(ended.solution),
+            length=2 * state.length,
+            power=jnp.where(falters, _SAFE_POWER, state.power),
+        )
 
-    start = _Round(jnp.zeros_like(rhs), rhs / scale, equation.norm(rhs) / scale, first)
+    # The dearer a product is, the less the vector work of more steps matters.
+    is_dear = only_round is None and equation.chain.kernel.size > 8 * len(rhs)
+    power = jnp.int32(2 if is_dear else _SAFE_POWER)
+    start = _Round(jnp.zeros_like(rhs), rhs / scale, equation.norm(rhs) / scale, first, power)
     end = lax.while_loop(
         lambda state: (state.norm > wanted) & (state.length <= longest), advance, start
     )
-    return scale * inverse.apply(end.solution), scale * end.norm
+    return scale * end.solution, scale * end.norm
 
 
 class _State(NamedTuple):
