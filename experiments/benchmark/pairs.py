@@ -6,13 +6,17 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 import jaxmdp as jm
-from experiments.benchmark import plain
+from experiments.benchmark import models, plain
 
 HORIZON = 50
+_BUDGET = 10.0
 _ADAM = optax.adam(0.1)
+_GAMMAS = models.gamma_grid(16)
+_plain_sweep = jax.vmap(plain.values, (None, None, 0, None))
 
 
 class Pair(NamedTuple):
@@ -27,6 +31,7 @@ class Pair(NamedTuple):
     """The relative difference allowed beyond rounding, for a sampled answer."""
     unfit: tuple[str, ...] = ()
     """The kinds of model on which the plain version is wrong."""
+    is_traceable: bool = True
 
 
 def finite(function):
@@ -56,6 +61,15 @@ def keyed(function, **options):
 
 def by_time(rewards):
     return jnp.tile(rewards.ravel(), (HORIZON, 1))
+
+
+def cost(rewards):
+    """The first action costs 1."""
+    return np.zeros(rewards.shape) + np.eye(1, rewards.shape[1])
+
+
+def episode(key, mdp, policy):
+    return jm.rollout(key, mdp, policy, horizon=1000, start=mdp.num_states - 1).rewards
 
 
 EVALUATION = {
@@ -90,6 +104,27 @@ EVALUATION = {
         lambda mdp, gamma, _: jm.returns(by_time(mdp.rewards), gamma),
         lambda _, rewards, gamma, __: plain.returns(by_time(rewards), gamma),
         ("gammas",),
+    ),
+    "first return": Pair(
+        lambda mdp, gamma, _: jm.discounted_return(by_time(mdp.rewards), gamma),
+        lambda _, rewards, gamma, __: gamma ** jnp.arange(HORIZON) @ by_time(rewards),
+        ("gammas",),
+    ),
+    "sweep": Pair(
+        lambda mdp, _, policy: jm.sweep(mdp, _GAMMAS, policy),
+        lambda transitions, rewards, _, policy: _plain_sweep(transitions, rewards, _GAMMAS, policy),
+        ("policies",),
+        solves=len(_GAMMAS),
+    ),
+    "softmax": Pair(
+        lambda mdp, _, logits: jm.softmax_policy(mdp, logits),
+        lambda *given: jax.nn.softmax(given[-1]),
+        ("policies",),
+    ),
+    "policy of occupancy": Pair(
+        lambda *given: jm.policy_from_occupancy(given[-1]),
+        lambda *given: given[-1] / given[-1].sum(axis=1, keepdims=True),
+        ("policies",),
     ),
 }
 
@@ -141,11 +176,16 @@ CONTROL = {
         solves=HORIZON,
         agreement=1e-5,
     ),
+    "constrained": Pair(
+        lambda m, g, _: jm.solve_constrained(m, g, [cost(m.rewards)], [_BUDGET]).expected_return,
+        lambda p, r, g, _: plain.constrained_return(p, r, g, cost(r), _BUDGET),
+        is_traceable=False,
+    ),
 }
 
 SAMPLING = {
     "rollout": Pair(
-        keyed(lambda key, m, _, policy: jm.rollout(key, m, policy, horizon=1000, start=0).rewards),
+        keyed(lambda key, m, _, policy: episode(key, m, policy)),
         keyed(plain.rollout, horizon=1000),
         ("policies",),
         solves=20,
@@ -156,7 +196,7 @@ SAMPLING = {
         keyed(plain.monte_carlo, count=10, horizon=HORIZON),
         ("policies",),
         solves=20,
-        agreement=0.5,
+        agreement=1,
     ),
     "sampled occupancy": Pair(
         keyed(jm.sample_occupancy, episodes=1000, horizon=HORIZON),

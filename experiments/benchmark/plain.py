@@ -1,8 +1,10 @@
-"""The few lines of JAX that a user would write instead of jaxmdp."""
+"""The few lines of JAX or SciPy that a user would write instead of jaxmdp."""
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
+from scipy.optimize import linprog
 
 
 def chain(transitions, rewards, policy):
@@ -151,7 +153,7 @@ def episodes(key, transitions, policy, starts, horizon):
 
 
 def rollout(key, transitions, rewards, _, policy, horizon):
-    return rewards[episodes(key, transitions, policy, jnp.zeros(1, int), horizon)][:, 0]
+    return rewards[episodes(key, transitions, policy, jnp.array([len(rewards) - 1]), horizon)][:, 0]
 
 
 def monte_carlo(key, transitions, rewards, gamma, policy, count, horizon):
@@ -186,3 +188,11 @@ def ascend(transitions, rewards, gamma, _, steps, optimizer):
 
     logits = jnp.zeros(rewards.shape)
     return -loss(lax.scan(step, (logits, optimizer.init(logits)), length=steps)[0][0])
+
+
+def constrained_return(transitions, rewards, gamma, cost, budget):
+    """The occupancy linear program, by SciPy."""
+    size, actions = rewards.shape
+    flows = np.repeat(np.eye(size), actions, axis=1) - gamma * np.reshape(transitions, (-1, size)).T
+    limit, start = (np.reshape(cost, (1, -1)), [budget]), np.full(size, 1 / size)
+    return -linprog(-np.ravel(rewards), *limit, flows, start).fun

@@ -70,6 +70,8 @@ class Call(NamedTuple):
 def calls(size: int, counts: list[int]) -> Iterator[Call]:
     for name, pair in PAIRS.items():
         yield Call(f"{name}, eager", pair, {}, is_jitted=False)
+        if not pair.is_traceable:
+            continue
         batches = [{}] + [{axis: count} for count in counts for axis in pair.uses]
         if counts:
             batches += [{"models": 10}] + [{"policies": 10, "gammas": 10}] * (len(pair.uses) > 1)
