@@ -11,7 +11,7 @@ from jaxmdp.model.alignment import check_one_order
 from jaxmdp.model.labels import Labels
 from jaxmdp.model.parts import Parts, Reader, uniform_start
 from jaxmdp.model.storage import TransitionRewards, read_labelled
-from jaxmdp.support.arrays import is_traced, namespace, to_host
+from jaxmdp.support.arrays import is_staged, is_traced, namespace, to_host
 from jaxmdp.support.checks import poison, require
 from jaxmdp.support.types import Input
 from jaxmdp.transitions import Storage
@@ -24,6 +24,25 @@ def edit(
     old: Parts, labels: Labels, action_axis: int | None, changes: Mapping[str, Input]
 ) -> tuple[Parts, Labels]:
     """New parts, checked as a constructor would. New rewards alone cost no pass over P."""
+    are_traced = changes and all(isinstance(new, jax.core.Tracer) for new in changes.values())
+    if not are_traced or is_staged():
+        return _edit(old, labels, action_axis, changes)
+    # Under a bare `grad` or `vmap`, dozens of checks would each be dispatched alone.
+    new = _edit_at_once(old, labels, action_axis, dict(changes))
+    return new._replace(kernel=new.kernel or old.kernel), labels
+
+
+@jax.jit(static_argnames=("labels", "action_axis"))
+def _edit_at_once(
+    old: Parts, labels: Labels, action_axis: int | None, changes: dict[str, Input]
+) -> Parts:
+    new = _edit(old, labels, action_axis, changes)[0]
+    return new._replace(kernel=None) if new.kernel is old.kernel else new  # type: ignore[arg-type]
+
+
+def _edit(
+    old: Parts, labels: Labels, action_axis: int | None, changes: Mapping[str, Input]
+) -> tuple[Parts, Labels]:
     is_settled = not changes.keys() & {"transitions", "terminal"}
     host: Parts = to_host(old._replace(kernel=None) if is_settled else old)  # type: ignore[arg-type]
     kernel = old.kernel if is_settled else host.kernel
