@@ -33,7 +33,7 @@ def inverse(matrix, gamma):
 
 
 @pytest.mark.parametrize(
-    ("num_states", "sparse"), [(8, False), (40, False), (260, False), (1030, True)]
+    ("num_states", "sparse"), [(8, False), (40, False), (260, False), (260, True), (1030, True)]
 )
 def test_one_system(num_states, sparse, either_float):
     for model, matrix, rewards in chains(num_states, sparse):
@@ -151,6 +151,16 @@ def test_a_long_walk_with_a_drift_and_an_end_in_the_middle(gamma):
     assert_close(jm.values(model, gamma), spsolve(system, rewards))
     visits = jm.state_occupancy(model, gamma, normalize=False)
     assert_close(visits * alive, alive * spsolve(system.T, 1.0 * (np.arange(size) == 0)))
+
+
+def test_a_large_sparse_grid_under_policies_that_diffuse_or_drift():
+    mdp = jm.examples.gridworld(["." * 39 + "G"] + ["." * 40] * 39, slip=0.2, sparse=True)
+    transitions = oracle.dense(mdp)
+    for weights in ([0.25, 0.25, 0.25, 0.25], [0.01, 0.97, 0.01, 0.01]):
+        policy = np.tile(weights, (1600, 1))
+        visits = oracle.successor(transitions, 0.9999, policy)
+        assert_close(jm.values(mdp, 0.9999, policy), visits @ (policy * mdp.rewards).sum(axis=1))
+        assert_close(jm.state_occupancy(mdp, 0.9999, policy, normalize=False), mdp.initial @ visits)
 
 
 def test_the_gradient_of_a_tiny_loss_keeps_its_digits():
