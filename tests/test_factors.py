@@ -34,6 +34,27 @@ def test_every_entry_is_right_for_a_chain_that_lives_for_ages(size):
     np.testing.assert_allclose(jm.state_occupancy(model, 1, normalize=False), visits[1], rtol=1e-13)
 
 
+def test_the_best_policy_may_live_for_ages():
+    matrix, visits = walk_against_the_exit(29)
+    leave = np.tile(np.eye(30)[0], (30, 1))
+    rewards = 1.0 * (np.arange(30) > 0)
+    mdp = jm.MDP(np.stack([leave, matrix], axis=1), rewards, terminal=[0])
+    assert_close(jm.solve(mdp, 1).values, visits @ rewards)
+
+
+@pytest.mark.parametrize("size", [2, 40])
+@pytest.mark.parametrize("sparse", [False, True])
+def test_rewards_that_cancel_for_too_long_are_refused(size, sparse):
+    ahead, signs = np.roll(np.arange(size), -1), (-1.0) ** np.arange(size)
+    cycle = jm.Sparse(ahead[:, None], np.ones((size, 1))) if sparse else np.eye(size)[ahead]
+    gammas = 1 - np.array([1e-6, 1e-13])
+    each = jax.vmap(jm.values, (None, 0))
+    fair, lost = each(jm.MRP(cycle, signs), gammas)
+    assert_close(fair, signs / (1 + gammas[0]))
+    assert np.isnan(lost).all()
+    assert_close(each(jm.MRP(cycle, signs + 0.5), gammas)[1], np.full(size, 0.5 / (1 - gammas[1])))
+
+
 def test_ties_for_the_pivot_swap_no_rows():
     """All that leaves a state goes to the next, and by rounding that may exceed 1 − P(s | s)."""
     stay = np.random.default_rng(0).random(200)

@@ -171,11 +171,18 @@ def test_the_gradient_of_a_tiny_loss_keeps_its_digits():
     assert_close(gradient, 1e-200 * inverse(matrix, 0.99)[0])
 
 
-def test_two_batched_solves_in_one_program_do_not_deadlock():
+@pytest.mark.parametrize(
+    ("values", "gammas"),
+    [
+        (jm.values, (0.99, 0.9)),
+        (lambda *given: jm.evaluate(*given, method="direct").values, (1 - 2.0**-27, 1 - 2.0**-26)),
+    ],
+)
+def test_two_batched_solves_in_one_program_do_not_deadlock(values, gammas):
     models = [jm.MRP(np.roll(np.eye(300), 1, axis=1), np.full(300, r)) for r in range(16)]
     stack = jax.tree.map(lambda *leaves: jnp.stack(leaves), *models)
-    both = jax.jit(jax.vmap(lambda model: jm.values(model, 0.99) + jm.values(model, 0.9)))
-    assert_close(both(stack)[:, 0], 110 * np.arange(16))
+    both = jax.jit(jax.vmap(lambda model: sum(values(model, gamma) for gamma in gammas)))
+    assert_close(both(stack)[:, 0], sum(1 / (1 - gamma) for gamma in gammas) * np.arange(16))
 
 
 @pytest.mark.parametrize("gamma", [0, 0.3, 1 - 2.0**-30])

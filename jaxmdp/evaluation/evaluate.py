@@ -14,6 +14,7 @@ from jaxmdp.evaluation.stopping import MOST_BACKUPS, Stopping, is_proven
 from jaxmdp.linalg import System, bicgstab, solve
 from jaxmdp.linalg.bounds import SAFETY, accumulate, advantage_noise, advantages_of
 from jaxmdp.linalg.direct import solve_directly
+from jaxmdp.linalg.group import factoring_chunk
 from jaxmdp.linalg.solve import TOLERANCE
 from jaxmdp.linalg.system import ROUNDING, Equation
 from jaxmdp.model import Model
@@ -106,7 +107,8 @@ def _evaluate(
 ) -> tuple[Evaluation, Scalar]:
     evaluator, model = problem.prepare(), problem.model
     arguments = evaluator.system, model.parts.rewards, model.terminal, stopping, settings
-    result, usable = widely(_run, *arguments)
+    chunk = factoring_chunk(model.num_states) if settings.method == "direct" else None
+    result, usable = widely(_run, *arguments, chunk=chunk)
     usable &= evaluator.valid & stopping.is_valid & jnp.isfinite(result.values).all()
     values = with_derivative(result.values, evaluator.values())
     checked = poison(result._replace(values=values), usable)

@@ -96,8 +96,9 @@ def numerical_failure(model: Model) -> ValueError:
             "or grad. Build it from concrete arrays to see what is wrong."
         )
     return ConvergenceError(
-        f"The result overflows {default_float()}, or the chain mixes too slowly for the solver to "
-        "certify it. Scale the rewards down, or move gamma further from 1."
+        f"The result overflows {default_float()}, or the solver cannot certify it: the chain "
+        "mixes too slowly, or its rewards cancel over too many steps. Scale the rewards down, "
+        "or move gamma further from 1."
     )
 
 
@@ -164,7 +165,8 @@ class Evaluator:
         return lax.cond(any_in_batch(self.discount.is_one), search, lambda: nowhere)
 
     def values(self) -> PerState:
-        values = jnp.where(self.model.terminal, 0, solve(self.system, self.rewards))
+        values = solve(self.system, self.rewards, may_cancel=False)
+        values = jnp.where(self.model.terminal, 0, values)
         return self.finish(values, ~self.pays_for_ever.any())
 
     def finish(self, result: Array, valid: Flag | bool = True) -> Array:

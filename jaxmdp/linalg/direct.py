@@ -1,8 +1,11 @@
 """Solving by an LU factorisation of the dense matrix."""
 
+from functools import partial
+
 import jax.numpy as jnp
 from jax import lax
 
+from jaxmdp.linalg.cancellation import unless_cancelled
 from jaxmdp.linalg.discount import DELICATE
 from jaxmdp.linalg.factors import Factors
 from jaxmdp.linalg.system import ROUNDING, Equation, moves_and_leaks
@@ -12,6 +15,8 @@ from jaxmdp.support.types import Flag, Matrix, PerState, Scalar
 
 _SINGLE_PRECISION_REACH = 2e-5
 """The least 1 − γ at which corrections from float32 factors converge quickly."""
+_SLACK_REACH = 1e-8
+"""With 1 − γ under this, a residual within a caller's slack can hide any error."""
 
 
 def lu_factors(equation: Equation, known: Factors | None = None) -> Factors:
@@ -23,7 +28,9 @@ def lu_factors(equation: Equation, known: Factors | None = None) -> Factors:
     return lax.cond(any_in_batch(~known.is_set), lambda: lu_factors(equation), lambda: known)
 
 
-def solve_directly(equation: Equation, factors: Factors | None = None) -> PerState:
+def solve_directly(
+    equation: Equation, factors: Factors | None = None, *, may_cancel: bool = True
+) -> PerState:
     """LU is backward stable, which proves it accurate unless the chain lives very long."""
     factors = factors or lu_factors(equation)
     solution = factors.solve(equation.rhs, equation.transpose)
@@ -34,12 +41,20 @@ def solve_directly(equation: Equation, factors: Factors | None = None) -> PerSta
         """A count of the steps that comes out small has a small residual, and so is right."""
         lifetime = max_norm(factors.solve(jnp.ones_like(solution), False))
         is_enough = ROUNDING * equation.norm(solution) < equation.slack
+        is_enough &= equation.discount.complement >= _SLACK_REACH
         is_sure = factors.is_set & ((lifetime * DELICATE <= 1) | is_enough)
         return any_in_batch(~is_sure & ~equation.is_hopeless)
 
+    def without_subtraction() -> PerState:
+        solve = partial(exact_factors(equation).solve, transpose=equation.transpose)
+        exact = solve(equation.rhs)
+        return (
+            exact if may_cancel else unless_cancelled(solve, equation.rhs, exact, equation.discount)
+        )
+
     return lax.cond(
         lax.cond(any_in_batch(equation.discount.is_delicate), is_in_doubt, lambda: False),
-        lambda: exact_factors(equation).solve(equation.rhs, equation.transpose),
+        without_subtraction,
         lambda: solution,
     )
 

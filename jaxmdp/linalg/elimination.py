@@ -28,7 +28,9 @@ def tableau(
     return jnp.concatenate([with_leaks, jnp.pad(rhs, ((0, 1), (0, 0)))[:, None]], axis=1)
 
 
-def eliminate(tableau: Float[Array, "rows columns B"], transpose: bool) -> Float[Array, "S B"]:
+def eliminate(
+    tableau: Float[Array, "rows columns B"], transpose: bool, *, may_unroll: bool = True
+) -> Float[Array, "S B"]:
     """Solve a batch of systems. With the batch last, each step is a few long vector operations."""
     num_states = len(tableau) - transpose
     rows = jnp.arange(len(tableau))[:, None, None]
@@ -41,7 +43,7 @@ def eliminate(tableau: Float[Array, "rows columns B"], transpose: bool) -> Float
         row = (row / pivot[None])[None]
         return jnp.where(rows == k, row, tableau[:, 1:] + column[:, None] * row)
 
-    if tableau.shape[-1] >= WORTH_UNROLLING:
+    if may_unroll and tableau.shape[-1] >= WORTH_UNROLLING:
         for k in range(num_states):
             tableau = stored(clear_first_column(k, tableau))
     else:

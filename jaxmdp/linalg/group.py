@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -49,6 +50,8 @@ class Options:
     tolerance: float
     is_partial: bool
     """Whether a guess or a slack shortens an iteration."""
+    may_cancel: bool = True
+    """Whether an error is allowed that is small only beside the solution for |rhs|."""
     keeps_factors: bool = False
 
 
@@ -161,7 +164,7 @@ class Group:
     def solve_by_lu(self, index: Count) -> tuple[PerState, Factors]:
         equation = self.member(index)
         factors = lu_factors(equation, self.tasks[index].factors.arrays)
-        return solve_directly(equation, factors), factors
+        return solve_directly(equation, factors, may_cancel=self.options.may_cancel), factors
 
     def _solve_surely(self, index: Count, start: PerState) -> tuple[PerState, Factors | None]:
         equation, factors = self.member(index), None
@@ -176,5 +179,5 @@ class Group:
             solution, certified = correct_from(factors, equation)
         else:
             solution, certified = try_iterating(equation, start)
-        is_left = any_in_batch(~certified)
-        return lax.cond(is_left, lambda: solve_directly(equation), lambda: solution), factors
+        directly = partial(solve_directly, equation, may_cancel=self.options.may_cancel)
+        return lax.cond(any_in_batch(~certified), directly, lambda: solution), factors

@@ -16,7 +16,7 @@ Corrector: TypeAlias = Callable[[PerState, Scalar], tuple[PerState, Scalar]]
 _MAX_ROUNDS = 30
 _LONGEST_ASSUMED = 1e10
 """Where 1 / (1 − γ) exceeds this, the chain's lifetime is measured instead."""
-_FLOOR = 1e-6
+FLOOR = 1e-6
 """Corrections that stop shrinking have met rounding. They are accepted up to this relative size."""
 
 
@@ -44,7 +44,7 @@ def refine(equation: Equation, correct: Corrector, start: PerState | None = None
         solution = state.solution + correction
         error, size = equation.norm(correction) + state.lifetime * leftover, equation.norm(solution)
         stuck = ~(error < state.error / 2) & (state.rounds > 1) | ~jnp.isfinite(size)
-        allowed = jnp.where(stuck, _FLOOR, equation.tolerance) * size
+        allowed = jnp.where(stuck, FLOOR, equation.tolerance) * size
         is_enough = (equation.slack > 0) & (leftover <= equation.slack)
         accepted = ((error <= allowed) | is_enough) & jnp.isfinite(size)
         return _State(solution, state.lifetime, error, state.rounds + 1, accepted, stuck)

@@ -38,16 +38,19 @@ def solve(
     slack: Scalar | float = 0.0,
     guess: PerState | None = None,
     factors: Factors | None = None,
+    may_cancel: bool = True,
 ) -> PerState:
     """x = (I − γP)⁻¹ rhs, or (I − γPᵀ)⁻¹ rhs, and NaN where that could not be certified.
 
     A positive `slack` also accepts any x whose residual is that small. A `guess` may save time, as
-    may the `factors` of the same system.
+    may the `factors` of the same system. Unless it `may_cancel`, x is also NaN if it is lost in the
+    rounding of terms of both signs.
     """
     chex.assert_shape(rhs, system.kernel.shape[:1])
     task = Task(rhs, jnp.asarray(slack, rhs.dtype), system, stop_gradient(guess), Narrow(factors))
     is_partial = guess is not None or not isinstance(slack, float)
-    return bind(_solve_p, _Solve(transpose, TOLERANCE[rhs.dtype], is_partial), task, like=rhs)
+    routine = _Solve(transpose, TOLERANCE[rhs.dtype], is_partial, may_cancel)
+    return bind(_solve_p, routine, task, like=rhs)
 
 
 def solve_and_keep(
@@ -109,8 +112,8 @@ def _keeping(
     return solution, jax.tree.unflatten(jax.tree.structure(types), kept)
 
 
-def _solution_only(params: dict[str, Any]) -> dict[str, Any]:
-    routine = replace(params["routine"], keeps_factors=False)
+def _solution_only(params: dict[str, Any], **options: bool) -> dict[str, Any]:
+    routine = replace(params["routine"], keeps_factors=False, **options)
     return params | {"routine": routine, "results": params["results"][:1]}
 
 
@@ -158,7 +161,8 @@ def _jvp(primals: list[Array], tangents: list[Any], **params: Any) -> tuple[list
     task = structure.unflatten([sum(terms[1:], terms[0]), *primals[1:]])
     task = task if factors is None else task._replace(factors=Narrow(factors))
     leaves, with_factors = jax.tree.flatten(task)
-    [tangent] = _solve_p.bind(*leaves, **_solution_only(params) | {"structure": with_factors})
+    params = _solution_only(params, may_cancel=True) | {"structure": with_factors}
+    [tangent] = _solve_p.bind(*leaves, **params)
     return results, [tangent, *zeros[1:]]
 
 

@@ -14,6 +14,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jaxmdp.linalg.backups import accelerated_backups
+from jaxmdp.linalg.cancellation import unless_cancelled
 from jaxmdp.linalg.doubling import solve_by_doubling
 from jaxmdp.linalg.elimination import WORTH_UNROLLING, eliminate, tableau
 from jaxmdp.linalg.factors import Factors
@@ -91,13 +92,20 @@ def _eliminate(group: Group) -> Solved:
         discounts, excluded, rhs = columns(lambda e: (e.discount, e.excluded, e.rhs))
         matrices = _matrices(group.tasks, members)
 
-        def build(excluded: Array | None) -> Array:
+        def build(excluded: Array | None, rhs: Array = rhs) -> Array:
             return tableau(*moves_and_leaks(matrices, discounts, excluded), rhs, transpose)
 
+        def solve_again(rhs: Array) -> Array:
+            return eliminate(build(excluded, rhs), transpose, may_unroll=False)
+
         if excluded is None or len(members) == 1:
-            return eliminate(build(excluded), transpose).T
-        tableaux = lax.cond(excluded.any(), lambda: build(excluded), lambda: build(None))
-        return eliminate(tableaux, transpose).T
+            tableaux = build(excluded)
+        else:
+            tableaux = lax.cond(excluded.any(), lambda: build(excluded), lambda: build(None))
+        solutions = eliminate(tableaux, transpose)
+        if group.options.may_cancel:
+            return solutions.T
+        return unless_cancelled(solve_again, rhs, solutions, discounts).T
 
     chunk = max(128, group.chunk(group.num_states**2, CACHE_ENTRIES // 32))
     return Solved(map_chunks(solve_chunk, group.count, chunk))
@@ -125,7 +133,14 @@ def _follow_paths(group: Group) -> Solved:
         equation = group.member(index)
         successors = equation.chain.kernel.sole_successors()
         assert successors is not None
-        return solve_by_doubling(equation, successors[:, 0])
+
+        def solve(rhs: PerState) -> PerState:
+            return solve_by_doubling(replace(equation, rhs=rhs), successors[:, 0])
+
+        solution = solve(equation.rhs)
+        if group.options.may_cancel:
+            return solution
+        return unless_cancelled(solve, equation.rhs, solution, equation.discount)
 
     chunk = group.chunk(group.num_states, CACHE_ENTRIES // 8)
     return Solved(map_range(solve_one, group.count, chunk))
