@@ -86,3 +86,16 @@ def test_unknown_methods_are_refused():
         jm.evaluate(two_state(), 0.5, method="gmres")
     with pytest.raises(ValueError, match="'policy_iteration'"):
         jm.solve(jm.MDP(P, R), 0.5, method="pi")
+
+
+@pytest.mark.parametrize("method", ["auto", "iterative"])
+def test_each_member_of_a_batch_stops_at_its_own_step(method, either_float):
+    # A ring of 300 states mixes slowly, so the bound reuses the factors of the solve.
+    ring, rewards = np.roll(np.eye(300), 1, axis=1), np.random.default_rng(0).normal(size=300)
+    gammas = np.array([0.5, 0.875, 1 - 2**-10])
+    batch = jax.vmap(lambda gamma: jm.evaluate(jm.MRP(ring, rewards), gamma, method=method))(gammas)
+    for gamma, values, bound in zip(gammas, batch.values, batch.error_bound, strict=True):
+        exact = np.linalg.solve(np.eye(300) - gamma * ring, rewards)
+        assert abs(values - exact).max() <= bound <= 30 * either_float * abs(exact).max()
+    assert batch.converged.all()
+    assert (np.diff(batch.steps) > 0).all() if method == "iterative" else (batch.steps == 1).all()

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NamedTuple
+from functools import partial
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,14 +12,15 @@ from jaxtyping import Array, Float
 
 from jaxmdp.evaluation.problem import Problem, average
 from jaxmdp.evaluation.stopping import MOST_BACKUPS, Stopping, is_proven
-from jaxmdp.linalg import System, bicgstab, solve
-from jaxmdp.linalg.bounds import SAFETY, accumulate, advantage_noise, advantages_of
+from jaxmdp.linalg import System, bicgstab, solve, solve_and_keep
+from jaxmdp.linalg.bounds import SAFETY, accumulate, advantage_noise
 from jaxmdp.linalg.direct import solve_directly
-from jaxmdp.linalg.group import factoring_chunk
+from jaxmdp.linalg.factors import Factors
+from jaxmdp.linalg.group import CACHE_ENTRIES, factoring_chunk
 from jaxmdp.linalg.solve import TOLERANCE
 from jaxmdp.linalg.system import ROUNDING, Equation
 from jaxmdp.model import Model
-from jaxmdp.support.arrays import default_float, max_norm
+from jaxmdp.support.arrays import default_float, is_integer, max_norm
 from jaxmdp.support.batch import any_in_batch
 from jaxmdp.support.checks import check_choice, check_count, check_fits, has_failed, poison
 from jaxmdp.support.derivatives import with_derivative
@@ -37,6 +39,8 @@ from jaxmdp.support.types import (
 from jaxmdp.support.wide import widely
 
 _STEP_LIMITS = {"auto": 3, "direct": 3, "iterative": MOST_BACKUPS, "krylov": 40}
+_NEGLIGIBLE = 0.05
+"""What a bound may overstate, as a share of the rounding of the largest value."""
 
 
 class Evaluation(NamedTuple):
@@ -128,21 +132,22 @@ def _run(
     system: System, rewards: PerAction, terminal: StateMask, stopping: Stopping, settings: _Settings
 ) -> tuple[Evaluation, Flag]:
     method, discount = settings.method, system.discount
-    state_rewards = average(system.policy, rewards)
-    # The default takes a step or two, too few to repay mixing the chain a second time.
-    chain = system.kernel.weighted(system.policy).normalized() if method == "auto" else None
-    equation = Equation.of(system, state_rewards, TOLERANCE[default_float()], chain=chain)
+    policy = system.policy
+    if not is_integer(policy):
+        policy /= average(policy, jnp.ones_like(rewards))[:, None]
+    state_rewards, reward_sizes = average(policy, rewards), average(policy, jnp.abs(rewards))
+    system = System(*system.kernel.collapsed(policy), discount, system.recurrent, None)
+    equation = Equation.of(system, state_rewards, TOLERANCE[default_float()])
     is_finite = ~(system.excluded & (state_rewards != 0)).any()
     if method == "iterative":
         equation = replace(equation, excluded=None, rhs=state_rewards)
     lifetime = jnp.where(is_finite, _lifetime(system), jnp.inf)
-    correction = _corrector(method, system, equation)
+    correction = _corrector(method, system, equation, stopping.may_need_tight_bound(discount))
     limit = stopping.limit(_STEP_LIMITS[method])
     # Only backups mean anything for a chain that never ends, and only as many as were asked for.
     may_start = is_finite | (method == "iterative" and stopping.max_steps is not None)
 
-    def advance(state: _State) -> _State:
-        change = correction(state.residual, state.steps)
+    def advance(state: _State, change: PerState) -> _State:
         values = jnp.where(terminal, 0, state.values + change)
         residual = equation.residual(values)
         if method == "iterative":
@@ -169,6 +174,13 @@ def _run(
     def unfinished(state: _State) -> Flag:
         return may_start & ~has_settled(state) & (state.steps < limit) & jnp.isfinite(state.ceiling)
 
+    def step(carry: tuple[_State, Factors | None]) -> tuple[_State, Factors | None]:
+        state = carry[0]
+        change, factors = correction(state.residual, state.steps)
+        # Left to `vmap`, holding members still would give each a copy of the factors.
+        choose = partial(jnp.where, unfinished(state))
+        return jax.tree.map(choose, advance(state, change), state), factors
+
     no_history = jnp.full(settings.history, jnp.nan)
     start = _State(
         jnp.zeros_like(state_rewards),
@@ -177,28 +189,35 @@ def _run(
         jnp.int32(0),
         no_history,
     )
-    end = lax.while_loop(unfinished, advance, start)
+    no_factors = jax.tree.map(jnp.zeros_like, jax.eval_shape(step, (start, None))[1])
+    end, factors = lax.while_loop(
+        lambda carry: any_in_batch(unfinished(carry[0])), step, (start, no_factors)
+    )
     settled = has_settled(end)
-    bound = _error_bound(system, rewards, end.values, lifetime, stopping, settled)
+    bound = _error_bound(
+        system, equation, factors, reward_sizes, end.values, lifetime, stopping, settled
+    )
     converged, usable = stopping.verdict(bound, settled, end.steps)
     usable &= ~settled | is_proven(bound, discount, end.values, rewards)
     return Evaluation(end.values, bound, converged, end.steps, end.history), usable & may_start
 
 
 def _corrector(
-    method: str, system: System, equation: Equation
-) -> Callable[[PerState, Count], PerState]:
-    def krylov_round(residual: PerState, steps: Count) -> PerState:
-        length = jnp.int32(4) << jnp.minimum(steps, 16)
-        return bicgstab.correct(equation, residual, jnp.zeros(()), only_round=length)[0]
+    method: str, system: System, equation: Equation, keeps_factors: bool
+) -> Callable[[PerState, Count], tuple[PerState, Factors | None]]:
+    def correct(residual: PerState, steps: Count) -> tuple[PerState, Factors | None]:
+        if method == "iterative":
+            return residual, None
+        if method == "direct":
+            return solve_directly(replace(equation, rhs=residual)), None
+        if method == "krylov":
+            length = jnp.int32(4) << jnp.minimum(steps, 16)
+            return bicgstab.correct(equation, residual, jnp.zeros(()), only_round=length)[0], None
+        if keeps_factors:
+            return solve_and_keep(system, residual, transpose=False, guess=None)
+        return solve(system, residual), None
 
-    correctors: dict[str, Any] = {
-        "auto": lambda residual, _: solve(system, residual),
-        "direct": lambda residual, _: solve_directly(replace(equation, rhs=residual)),
-        "iterative": lambda residual, _: residual,
-        "krylov": krylov_round,
-    }
-    return correctors[method]
+    return correct
 
 
 def _lifetime(system: System) -> Scalar:
@@ -215,25 +234,39 @@ def _lifetime(system: System) -> Scalar:
 
 def _error_bound(
     system: System,
-    rewards: PerAction,
+    equation: Equation,
+    factors: Factors | None,
+    reward_sizes: PerState,
     values: PerState,
     lifetime: Scalar,
     stopping: Stopping,
     settled: Flag,
 ) -> Scalar:
     """The error is the discounted total of the residual, give or take that of its rounding."""
-    terms = system.kernel, rewards, system.discount, values
-    residual = average(system.policy, advantages_of(*terms))
-    noise = average(system.policy, advantage_noise(*terms, jnp.asarray(stopping.epsilon)))
+    discount, size, epsilon = equation.discount, max_norm(values), stopping.epsilon
+    chunk = max(1, CACHE_ENTRIES // system.kernel.size)
+    residual, noise = widely(_residual, equation, reward_sizes, values, epsilon, chunk=chunk)
     rough = (jnp.abs(residual) + noise).max() * lifetime
 
     def tight() -> Scalar:
-        error, doubt = accumulate(system, residual, noise)
-        return jnp.where(settled, jnp.fmin(rough, (jnp.abs(error) + doubt).max()), rough)
+        # The totals need few digits, as long as what their solves may leave out is added back.
+        neglected = jnp.where(discount.is_delicate, 0, _NEGLIGIBLE * epsilon * size)
+        slack = neglected * discount.complement
+        error, doubt = accumulate(system, residual, noise, slack=slack, factors=factors)
+        total = (jnp.abs(error) + doubt).max() + 2 * neglected
+        return jnp.where(settled, jnp.fmin(rough, total), rough)
 
-    size = max_norm(values)
     bound = rough
-    if stopping.may_need_tight_bound(system.discount):
-        is_loose = settled & (SAFETY * rough + stopping.epsilon * size > stopping.target(size))
+    if stopping.may_need_tight_bound(discount):
+        is_loose = settled & (SAFETY * rough + epsilon * size > stopping.target(size))
         bound = lax.cond(any_in_batch(is_loose), tight, lambda: rough)
-    return SAFETY * bound + stopping.epsilon * size
+    return SAFETY * bound + epsilon * size
+
+
+def _residual(
+    equation: Equation, reward_sizes: PerState, values: PerState, epsilon: Scalar
+) -> tuple[PerState, PerState]:
+    """The residual of `values`, and how far rounding can move it."""
+    chain = equation.chain
+    noise = advantage_noise(chain.kernel, reward_sizes[:, None], equation.discount, values, epsilon)
+    return equation.regrouped_residual(values), chain.average(noise)

@@ -36,6 +36,7 @@ class Classes:
     @classmethod
     def of(cls, kernel: Kernel, policy: Policy) -> "Classes":
         """This needs float64, and has no derivative."""
+        kernel, policy = kernel.collapsed(policy)
         chain, num_states = kernel.under(policy), kernel.shape[0]
         roots = class_roots(chain)
         recurrent = classes_of(chain, roots)
@@ -85,6 +86,7 @@ class Limit:
     @classmethod
     def of(cls, kernel: Kernel, policy: Policy, classes: Classes, *, is_alone: bool) -> "Limit":
         """Unless it `is_alone`, a sparse chain gets no dense factors: a batch would keep many."""
+        kernel, policy = kernel.collapsed(policy)
         chain, anchors = kernel.under(policy), classes.anchors.astype(float)
         system = System(
             kernel, policy, Discount(jnp.ones(()), jnp.zeros(())), classes.anchors, None

@@ -1,6 +1,7 @@
 """Bounds on the true error of a value function. All of this runs in float64."""
 
 import math
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -45,6 +46,6 @@ def advantage_noise(
     return (2 * epsilon + arithmetic) * terms
 
 
-def accumulate(system: System, *amounts: PerState) -> Float[Array, "N S"]:
-    """The discounted total of each of `amounts`, paid at every step."""
-    return lax.map(lambda amount: solve(system, amount), jnp.stack(amounts))
+def accumulate(system: System, *amounts: PerState, **options: Any) -> Float[Array, "N S"]:
+    """The discounted total of each of `amounts`, paid at every step. `solve` gets the options."""
+    return lax.map(lambda amount: solve(system, amount, **options), jnp.stack(amounts))

@@ -47,7 +47,7 @@ _SPARSE_BUDGET = 150
 
 def solve_batch(batch: Batch, options: Options, on_cpu: bool) -> Solved:
     """Solve a batch of `Task`s, in groups that share a chain if there are any."""
-    method, axes = _choose(batch)
+    method, axes = _choose(batch, options)
 
     def solve_group(tasks: Batch) -> Solved:
         solutions, factors = method(Group(tasks, options, on_cpu))
@@ -58,7 +58,7 @@ def solve_batch(batch: Batch, options: Options, on_cpu: bool) -> Solved:
     return batch.map_groups(solve_group, axes)
 
 
-def _choose(batch: Batch) -> tuple[Callable[[Group], Solved], set[int]]:
+def _choose(batch: Batch, options: Options) -> tuple[Callable[[Group], Solved], set[int]]:
     """The method, and the batch axes along which it takes its groups."""
     system, factors = batch.tree.system, batch.tree.factors.arrays
     every_axis = set(range(len(batch.sizes)))
@@ -75,7 +75,9 @@ def _choose(batch: Batch) -> tuple[Callable[[Group], Solved], set[int]]:
         return _solve_many_rhs, rhs_axes
     if factors is not None and factors.is_exact:
         return _factor_each, every_axis
-    if batch.count(gamma_axes) >= shortest_sweep(num_states):
+    # What a caller solves loosely is a residual, and those of several gammas share no Krylov space.
+    is_unrelated = options.is_partial and bool(batch.axes_of(batch.tree.rhs) & gamma_axes)
+    if batch.count(gamma_axes) >= shortest_sweep(num_states, is_unrelated):
         return sweep, gamma_axes
     if num_states <= 2 * TINY and len(batch) >= WORTH_UNROLLING:
         return _eliminate, every_axis

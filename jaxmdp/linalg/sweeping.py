@@ -15,8 +15,10 @@ from jaxmdp.transitions import Dense
 _WORTH_A_FULL_BASIS = 40
 
 
-def shortest_sweep(num_states: int) -> int:
+def shortest_sweep(num_states: int, needs_full_basis: bool) -> int:
     """The fewest gammas for which shared work beats separate solves."""
+    if needs_full_basis:
+        return _WORTH_A_FULL_BASIS
     return max(4, min(_WORTH_A_FULL_BASIS, 1600 // num_states))
 
 

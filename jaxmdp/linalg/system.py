@@ -121,17 +121,17 @@ class Equation:
     def plain_residual(self, x: PerState) -> PerState:
         return self.rhs + self.step(x) - x
 
+    def regrouped_residual(self, x: PerState) -> PerState:
+        """The residual in a form in which the size of x does not cancel."""
+        change = self.chain.net_inflow(x) if self.transpose else self.chain.drift(x)
+        return self.restrict(self.rhs - self.discount.complement * x + self.discount.gamma * change)
+
     def residual(self, x: PerState) -> PerState:
-        """Near γ = 1 the terms of the plain residual cancel, so there they are regrouped."""
-        discount = self.discount
-
-        def regrouped(x: PerState) -> PerState:
-            change = self.chain.net_inflow(x) if self.transpose else self.chain.drift(x)
-            return self.restrict(self.rhs - discount.complement * x + discount.gamma * change)
-
-        if not discount.near_one:
+        """The plain residual, unless γ is so near 1 that its terms cancel."""
+        if not self.discount.near_one:
             return self.plain_residual(x)
-        return lax.cond(any_in_batch(discount.is_delicate), regrouped, self.plain_residual, x)
+        is_delicate = any_in_batch(self.discount.is_delicate)
+        return lax.cond(is_delicate, self.regrouped_residual, self.plain_residual, x)
 
     def goal(self, size: Scalar) -> Scalar:
         """The residual at which an iteration stops, for a solution whose norm is `size`."""

@@ -15,7 +15,7 @@ from jaxmdp.support.types import ActionMask, Actions, Matrix, PerAction, PerStat
 from jaxmdp.transitions.categorical import Categorical
 from jaxmdp.transitions.kernel import (
     SHORT_AXIS,
-    Chain,
+    Kernel,
     Reduction,
     Sampler,
     Storage,
@@ -88,10 +88,9 @@ class Dense(Storage):
         # The sum is the quicker to compute, but its transpose would copy each slice.
         return with_derivative(combine(terms, "sum"), product)
 
-    def under(self, policy: Policy) -> Chain:
-        if is_integer(policy):
-            return super().under(policy)
-        return self.merge(policy).under(jnp.zeros(self.shape[0], jnp.int32))
+    def collapsed(self, policy: Policy) -> tuple[Kernel, Actions]:
+        kernel = self.weighted(policy).kernel if is_integer(policy) else self.merge(policy)
+        return kernel, jnp.zeros(self.shape[0], jnp.int32)
 
     def audit(self) -> tuple[PerAction, ActionMask]:
         return self.probabilities.sum(axis=-1), self.probabilities.min(axis=-1) >= 0

@@ -107,9 +107,14 @@ class Kernel(ABC):
             return Chain(chosen, jnp.ones((self.shape[0], 1), float))
         return Chain(self, policy)
 
+    def collapsed(self, policy: Policy) -> tuple["Kernel", Policy]:
+        """A kernel and a policy with the same chain, and with one action if that is smaller."""
+        return self, policy
+
     def under(self, policy: Policy) -> "Chain":
         """The chain that `policy` induces, made ready for many products."""
-        return self.weighted(policy).normalized()
+        kernel, policy = self.collapsed(policy)
+        return kernel.weighted(policy).normalized()
 
 
 class Storage(Kernel):
