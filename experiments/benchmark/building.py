@@ -115,7 +115,7 @@ def main() -> None:
     for size in options.sizes:
         print(f"\n| {size:,} states | jaxmdp |\n|---|---|")
         for name, ours, theirs in contests(size, options.seed):
-            cell = comparison(measure(ours, 0.3), measure(theirs, 0.3), 1e-7)
+            cell = comparison(measure(ours), measure(theirs), 1e-7)
             print(f"| {name} | {cell} |", flush=True)
 
 

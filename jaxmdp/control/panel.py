@@ -16,9 +16,11 @@ from jaxmdp.control.curves import Curves
 
 _DEGREE = 24
 _NODES = chebyshev.chebpts2(_DEGREE + 1)
-_TO_SERIES = np.linalg.inv(chebyshev.chebvander(_NODES, _DEGREE))
+_TO_HEIGHTS = chebyshev.chebvander(_NODES, _DEGREE)
+_TO_SERIES = np.linalg.inv(_TO_HEIGHTS)
 _ROUNDING = 4e-15
 """Of an advantage, relative to its scale."""
+_CLEARLY = 1e-12
 _UNDERFLOW, _FAR_FROM_UNDERFLOW = 1e-280, 1e-140
 
 
@@ -59,12 +61,10 @@ class Panel:
         return bool(np.abs(self._series[2 * _DEGREE // 3 :]).max() <= _ROUNDING)
 
     def first_switch(self) -> Switch | None:
-        # No Chebyshev polynomial exceeds 1, so most actions are ruled out without finding roots.
-        ceilings = self._series[0] + np.abs(self._series[1:]).sum(axis=0)
         if (chebyshev.chebval(-1, self._series) > self._noise).any():
             x, root = -1.0, -1.0
         else:
-            rises = (self._first_rise(int(row)) for row in np.flatnonzero(ceilings > self._noise))
+            rises = map(self._first_rise, self._contenders())
             x, root = min(filter(None, rises), default=(np.inf, np.inf))
         if x > 1:
             return None
@@ -82,6 +82,17 @@ class Panel:
         reach = self._sensitivities[after - 1] ** (1 - share) * self._sensitivities[after] ** share
         heights = chebyshev.chebvander(points, _DEGREE) @ self._series
         return (heights >= -(4 * self._noise + tol * reach)).all(axis=0)
+
+    def _contenders(self) -> list[int]:
+        """The advantages that may be the first to rise, which spares finding the others' roots."""
+        rows = np.flatnonzero(_ceilings(self._series) > self._noise)
+        series = self._series[:, rows]
+        has_risen = (_TO_HEIGHTS @ series > self._noise[rows] + _CLEARLY).any(axis=1)
+        if has_risen.any():
+            points = (_NODES + 1) * (_NODES[has_risen.argmax()] + 1) / 2 - 1
+            until_then = _TO_SERIES @ chebyshev.chebvander(points, _DEGREE) @ series
+            rows = rows[_ceilings(until_then) > -_CLEARLY]
+        return rows.tolist()
 
     def _first_rise(self, row: int) -> tuple[float, float] | None:
         """Where this advantage first rises above its noise, and where it passed 0 on the way."""
@@ -105,3 +116,8 @@ class Panel:
 
     def _logit(self, x: Float[np.ndarray, "*N"] | float) -> Any:
         return self.start + self.width * (x + 1) / 2
+
+
+def _ceilings(series: Float[np.ndarray, "D R"]) -> Float[np.ndarray, "R"]:
+    """No Chebyshev polynomial exceeds 1."""
+    return series[0] + np.abs(series[1:]).sum(axis=0)

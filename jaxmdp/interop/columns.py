@@ -1,9 +1,10 @@
 """The columns of a table as users hold them: cells into numbers, and labels into indices."""
 
 import unicodedata
+from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Set
-from dataclasses import dataclass
-from itertools import chain, pairwise
+from dataclasses import dataclass, field
+from itertools import chain, count, pairwise
 from numbers import Real
 from typing import Any, Self
 
@@ -20,11 +21,12 @@ Numbering = dict[Hashable, int]
 @dataclass(frozen=True)
 class Columns:
     given: dict[str, Input]
-    cells: dict[str, list]
+    cells: dict[str, list | np.ndarray]
+    _codes: dict[str, tuple[list[Hashable], Int[np.ndarray, "N"]]] = field(default_factory=dict)
 
     @classmethod
     def read(cls, **given: Input) -> Self:
-        cells = {name: _as_list(column, name) for name, column in given.items()}
+        cells = {name: _as_cells(column, name) for name, column in given.items()}
         lengths = {name: len(column) for name, column in cells.items()}
         if len(set(lengths.values())) > 1:
             raise ValueError(f"The columns must be equally long, but their lengths are {lengths}.")
@@ -43,7 +45,9 @@ class Columns:
     def numbers(self, name: str) -> Float[np.ndarray, "N"]:
         cells = self.cells[name]
         try:
-            numbers = np.fromiter(cells, float, len(cells))
+            numbers = (
+                cells.astype(float) if isinstance(cells, np.ndarray) else np.fromiter(cells, float)
+            )
         except (TypeError, ValueError):
             numbers = np.fromiter(map(_number_or_nan, cells), float, len(cells))
         require(
@@ -59,7 +63,7 @@ class Columns:
 
     def numbering(self, *names: str) -> Numbering:
         """One numbering for the labels in all these columns, whatever the order of the rows."""
-        labels = dict.fromkeys(chain.from_iterable(map(self._distinct, names)))
+        labels = dict.fromkeys(chain.from_iterable(self._coded(name)[0] for name in names))
         _check_no_twins(labels, names[0])
         ordered, dtype = _sorted(labels), getattr(self.given[names[0]], "dtype", None)
         if getattr(dtype, "ordered", False) and not all(isinstance(one, Real) for one in ordered):
@@ -68,19 +72,15 @@ class Columns:
         return {label: index for index, label in enumerate(dict.fromkeys(ordered))}
 
     def indices(self, name: str, numbering: Numbering) -> Int[np.ndarray, "N"]:
-        return np.fromiter(map(numbering.__getitem__, self.cells[name]), np.int64)
+        labels, codes = self._coded(name)
+        return np.fromiter(map(numbering.__getitem__, labels), np.int64)[codes]
 
-    def _distinct(self, name: str) -> list[Hashable]:
-        cells = self.cells[name]
-        try:
-            labels = [_plain(label) for label in dict.fromkeys(cells)]
-        except TypeError as error:
-            raise TypeError(
-                f"{name} must hold labels such as numbers, text or tuples, but has an {error}."
-            ) from error
-        if any(map(_is_missing, labels)):
-            raise ValueError(self._missing(name, list(map(_is_missing, cells)).index(True)))
-        return labels
+    def _coded(self, name: str) -> tuple[list[Hashable], Int[np.ndarray, "N"]]:
+        if name not in self._codes:
+            labels, codes = self._codes[name] = _encode(self.cells[name], name)
+            if any(missing := list(map(_is_missing, labels))):
+                raise ValueError(self._missing(name, int(np.array(missing)[codes].argmax())))
+        return self._codes[name]
 
     def _missing(self, name: str, position: int) -> str:
         return (
@@ -89,14 +89,33 @@ class Columns:
         )
 
 
-def _as_list(column: Input, name: str) -> list:
+def _as_cells(column: Input, name: str) -> list | np.ndarray:
+    """An array if the column holds plain numbers, and otherwise a list."""
     is_column = isinstance(column, Iterable) and not isinstance(column, str | Mapping | Set)
     if not is_column or getattr(column, "ndim", 1) != 1:
         raise TypeError(
             f"{name} must be one column with a cell for each row, such as a list or "
             f"frame[{name!r}], not {type(column).__name__}{getattr(column, 'shape', '')}."
         )
+    dtype = getattr(column, "dtype", None)
+    if isinstance(dtype, np.dtype) and dtype.kind in "iuf" and not np.ma.isMaskedArray(column):
+        return np.asarray(column)
     return column.tolist() if hasattr(column, "tolist") else list(column)
+
+
+def _encode(cells: list | np.ndarray, name: str) -> tuple[list[Hashable], Int[np.ndarray, "N"]]:
+    """The distinct labels, and the position of each cell among them."""
+    if isinstance(cells, np.ndarray):
+        labels, codes = np.unique(cells, return_inverse=True)
+        return list(map(_plain, labels.tolist())), codes
+    positions: Numbering = defaultdict(count().__next__)
+    try:
+        codes = np.fromiter(map(positions.__getitem__, cells), np.int64, len(cells))
+    except TypeError as error:
+        raise TypeError(
+            f"{name} must hold labels such as numbers, text or tuples, but has an {error}."
+        ) from error
+    return list(map(_plain, positions)), codes
 
 
 def _indexes(given: dict[str, Input]) -> dict[str, Any]:

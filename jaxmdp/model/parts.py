@@ -18,6 +18,7 @@ from jaxmdp.support.arrays import (
     is_integer,
     is_traced,
     namespace,
+    sum_rows,
     to_device,
     to_host,
 )
@@ -174,7 +175,7 @@ class Reader:
         if action_mask is not None:
             check_shape(legal, "action_mask", self.kernel.shape)
         legal = legal & (rewards != -np.inf)
-        stranded = ~legal.any(axis=1)
+        stranded = sum_rows(legal) == 0
         return legal | stranded[:, None], is_binary & require(
             ~stranded | is_terminal,
             lambda s: (

@@ -17,6 +17,7 @@ from jaxmdp.support.arrays import (
     is_integer,
     is_traced,
     namespace,
+    sum_rows,
 )
 from jaxmdp.support.checks import check_shape, poison, require, sum_tolerance
 from jaxmdp.support.types import ActionMask, Flag, Input, PerAction, Policy
@@ -123,7 +124,7 @@ def _row_totals(policy: Any) -> tuple[Any, Any]:
         totals = over_actions("sum", jnp.positive, policy)
         lowest = -over_actions("max", jnp.negative, policy)
     else:
-        totals, lowest = policy.sum(axis=-1), policy.min(axis=-1)
+        totals, lowest = sum_rows(policy), policy.min(axis=-1)
     return totals, (lowest >= 0) & (abs(totals - 1) <= sum_tolerance(policy.shape[-1]))
 
 

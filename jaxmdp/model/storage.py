@@ -164,23 +164,26 @@ def pack_entries(
     shape: tuple[int, int],
 ) -> tuple[Table, Callable[[np.ndarray], tuple]]:
     """A table of entries in rows s·A + a, and a function that lays out another column likewise."""
-    order = np.argsort(rows, kind="stable")
-    rows = rows[order].astype(np.int32)
+    order = slice(None) if (rows[1:] >= rows[:-1]).all() else np.argsort(rows, kind="stable")
     lengths = np.bincount(rows, minlength=shape[0] * shape[1])
     width = _cheapest_width(lengths)
-    slots = np.arange(len(rows)) - (np.cumsum(lengths) - lengths)[rows]
-    fits = slots < width
+    is_used, fits = np.arange(width) < lengths[:, None], None
+    if lengths.max() > width:
+        fits = np.arange(len(rows)) - np.repeat(np.cumsum(lengths) - lengths, lengths) < width
 
     def lay_out(column: np.ndarray) -> tuple[Any, Any]:
-        column = column[order]
-        table = np.zeros((len(lengths), width), column.dtype)
-        table[rows[fits], slots[fits]] = column[fits]
-        return table.reshape(*shape, width), None if fits.all() else column[~fits]
+        column, table = column[order], np.zeros(is_used.shape, column.dtype)
+        table[is_used] = column if fits is None else column[fits]
+        return table.reshape(*shape, width), None if fits is None else column[~fits]
 
-    successors, extra_successors = lay_out(next_states.astype(np.int32))
-    weights, extra_weights = lay_out(probabilities.astype(np.float64))
-    overflow = None if fits.all() else Overflow(rows[~fits], extra_successors, extra_weights)  # type: ignore[arg-type]
-    return Table(successors, weights, overflow), lay_out
+    successors, extra_successors = lay_out(next_states.astype(np.int32, copy=False))
+    weights, extra_weights = lay_out(probabilities.astype(np.float64, copy=False))
+    if fits is None:
+        return Table(successors, weights), lay_out
+    extra_rows: Any = rows[order][~fits].astype(np.int32)
+    return Table(
+        successors, weights, Overflow(extra_rows, extra_successors, extra_weights)
+    ), lay_out
 
 
 def _cheapest_width(lengths: Int[np.ndarray, "R"]) -> int:

@@ -11,6 +11,8 @@ from jaxtyping import Array, Float, Int, PyTree, Shaped
 
 from jaxmdp.support.types import Input
 
+_ALIGNMENT = 64
+
 
 def default_float() -> np.dtype:
     """float32, or float64 where JAX has it enabled."""
@@ -80,16 +82,30 @@ def to_host(tree: PyTree) -> PyTree:
 
 def to_device(tree: PyTree) -> PyTree:
     """JAX arrays in the default float. Concrete data stays concrete, even inside `jit`."""
+    leaves, structure = jax.tree.flatten(tree)
+    concrete = {
+        index: leaf.astype(default_float(), copy=False) if is_float(leaf) else leaf
+        for index, leaf in enumerate(leaves)
+        if not isinstance(leaf, jax.core.Tracer)
+    }
+    with jax.ensure_compile_time_eval():
+        moved = jax.device_put(concrete)
+    return jax.tree.unflatten(structure, [moved.get(i, leaf) for i, leaf in enumerate(leaves)])
 
-    def move(leaf: Any) -> Array:
-        if is_traced(leaf):
-            return leaf
-        with jax.ensure_compile_time_eval():
-            return jax.device_put(
-                leaf.astype(default_float(), copy=False) if is_float(leaf) else leaf
-            )
 
-    return jax.tree.map(move, tree)
+def divide_rows(table: Float[Any, "*N K"], totals: Float[Any, "*N"]) -> Float[Any, "*N K"]:
+    """A new table. A concrete one is in the default float, and aligned so that JAX can adopt it."""
+    if not (isinstance(table, np.ndarray) and isinstance(totals, np.ndarray)):
+        return table / totals[..., None]
+    size = table.size * default_float().itemsize
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    aligned = memory[-memory.ctypes.data % _ALIGNMENT :][:size].view(default_float())
+    return np.divide(table, totals[..., None], out=aligned.reshape(table.shape))
+
+
+def sum_rows(table: Shaped[Any, "*N K"]) -> Shaped[Any, "*N"]:
+    """NumPy's own `sum` is several times slower along a short last axis."""
+    return np.einsum("...k->...", table) if isinstance(table, np.ndarray) else table.sum(axis=-1)
 
 
 def cast_floats(tree: PyTree, dtype: Any) -> PyTree:

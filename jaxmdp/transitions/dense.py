@@ -8,7 +8,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int, Shaped
 
-from jaxmdp.support.arrays import is_integer, matmul, namespace, take
+from jaxmdp.support.arrays import divide_rows, is_integer, matmul, namespace, take
 from jaxmdp.support.derivatives import with_derivative
 from jaxmdp.support.fusion import stored
 from jaxmdp.support.types import ActionMask, Actions, Matrix, PerAction, PerState, Policy, pytree
@@ -100,7 +100,11 @@ class Dense(Storage):
 
     def settle(self, totals: PerAction, keep: ActionMask) -> "Dense":
         xp = namespace(self, keep)
-        scaled = self.probabilities / xp.where(keep, totals, 1)[..., None]
+        scaled = divide_rows(self.probabilities, xp.where(keep, totals, 1))
+        if isinstance(scaled, np.ndarray):
+            states, actions = np.nonzero(~keep)
+            scaled[states, actions], scaled[states, actions, states] = 0, 1
+            return Dense(scaled)  # type: ignore[arg-type]
         stay = xp.eye(self.width, dtype=bool)[:, None]
         return Dense(xp.where(keep[..., None], scaled, stay.astype(scaled.dtype)))
 

@@ -7,7 +7,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int, Shaped
 
-from jaxmdp.support.arrays import namespace, take
+from jaxmdp.support.arrays import divide_rows, namespace, sum_rows, take
 from jaxmdp.support.fusion import stored
 from jaxmdp.support.types import ActionMask, Actions, Matrix, PerAction, PerState, pytree
 from jaxmdp.transitions.categorical import Categorical, bisect, to_level, to_units
@@ -125,7 +125,7 @@ class Table(Storage):
             unknown = (part.next_states < 0) | (part.next_states >= limit)
             return ~(part.probabilities >= 0) | (unknown & (part.probabilities != 0))
 
-        totals, sound = self.probabilities.sum(axis=-1), ~faults(self).any(axis=-1)
+        totals, sound = sum_rows(self.probabilities), sum_rows(faults(self)) == 0
         if (extra := self.overflow) is None:
             return totals, sound
         extra_faults = self._sum_overflow(faults(extra).astype(totals.dtype))
@@ -157,7 +157,7 @@ class Table(Storage):
     ) -> "Table":
         """`settle` without the overflow, for rows that belong to `states`."""
         xp = namespace(self, keep, states)
-        scaled = self.probabilities / xp.where(keep, totals, 1)[..., None]
+        scaled = divide_rows(self.probabilities, xp.where(keep, totals, 1))
         stay = (np.arange(self.width) == 0).astype(scaled.dtype)
         # Padding of probability zero may name any successor, such as −1.
         xi = namespace(self.next_states, keep, states)
@@ -170,7 +170,7 @@ class Table(Storage):
         )
 
     def mean_reward(self, payoffs: Payoffs) -> PerAction:
-        means = weighted_payoffs(self.probabilities, payoffs[0]).sum(axis=-1)
+        means = sum_rows(weighted_payoffs(self.probabilities, payoffs[0]))
         if self.overflow is None or payoffs[1] is None:
             return means
         return means + self._sum_overflow(weighted_payoffs(self.overflow.probabilities, payoffs[1]))
