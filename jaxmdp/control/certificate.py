@@ -75,8 +75,12 @@ def _tight_bound(control: Control, progress: Progress) -> Scalar:
     chooser, discount, policy = control.chooser, control.discount, progress.policy
     noise = _noise(control, progress, crude=False)
     shortfall = chooser.earned(progress.advantages, policy)
-    error, doubt, lifetime = accumulate(
-        control.system(policy), shortfall, average(policy, noise), jnp.ones_like(shortfall)
+    (error, doubt, lifetime), neglected = accumulate(
+        control.system(policy),
+        shortfall,
+        average(policy, noise),
+        jnp.where(discount.is_one, jnp.ones_like(shortfall), 0),
+        rounding=control.stopping.epsilon * max_norm(progress.values),
     )
     above = error + 1.25 * doubt
     excess = jnp.maximum(
@@ -84,4 +88,4 @@ def _tight_bound(control: Control, progress: Progress) -> Scalar:
     )
     # At γ = 1 nothing bounds every policy's lifetime, so the excess is charged for this one's.
     steps = jnp.where(discount.is_one, 1 + lifetime.max(), 1 / discount.complement)
-    return (jnp.abs(error) + 1.25 * doubt).max() + excess * steps
+    return (jnp.abs(error) + 1.25 * doubt).max() + 2.25 * neglected + excess * steps

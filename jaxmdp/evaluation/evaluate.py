@@ -39,8 +39,6 @@ from jaxmdp.support.types import (
 from jaxmdp.support.wide import widely
 
 _STEP_LIMITS = {"auto": 3, "direct": 3, "iterative": MOST_BACKUPS, "krylov": 40}
-_NEGLIGIBLE = 0.05
-"""What a bound may overstate, as a share of the rounding of the largest value."""
 
 
 class Evaluation(NamedTuple):
@@ -249,10 +247,9 @@ def _error_bound(
     rough = (jnp.abs(residual) + noise).max() * lifetime
 
     def tight() -> Scalar:
-        # The totals need few digits, as long as what their solves may leave out is added back.
-        neglected = jnp.where(discount.is_delicate, 0, _NEGLIGIBLE * epsilon * size)
-        slack = neglected * discount.complement
-        error, doubt = accumulate(system, residual, noise, slack=slack, factors=factors)
+        (error, doubt), neglected = accumulate(
+            system, residual, noise, rounding=epsilon * size, factors=factors
+        )
         total = (jnp.abs(error) + doubt).max() + 2 * neglected
         return jnp.where(settled, jnp.fmin(rough, total), rough)
 

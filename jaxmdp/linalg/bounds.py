@@ -1,7 +1,7 @@
 """Bounds on the true error of a value function. All of this runs in float64."""
 
 import math
-from typing import Any
+from functools import partial
 
 import jax.numpy as jnp
 import numpy as np
@@ -9,6 +9,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jaxmdp.linalg.discount import Discount
+from jaxmdp.linalg.factors import Factors
 from jaxmdp.linalg.solve import solve
 from jaxmdp.linalg.system import System
 from jaxmdp.support.types import PerAction, PerState, Scalar
@@ -16,6 +17,7 @@ from jaxmdp.transitions import Kernel
 
 SAFETY = 1.01
 """Covers the rounding of a bound's own arithmetic, and the error of the solves that it uses."""
+_NEGLIGIBLE = 0.03
 
 
 def advantages_of(
@@ -46,6 +48,13 @@ def advantage_noise(
     return (2 * epsilon + arithmetic) * terms
 
 
-def accumulate(system: System, *amounts: PerState, **options: Any) -> Float[Array, "N S"]:
-    """The discounted total of each of `amounts`, paid at every step. `solve` gets the options."""
-    return lax.map(lambda amount: solve(system, amount, **options), jnp.stack(amounts))
+def accumulate(
+    system: System, *amounts: PerState, rounding: Scalar, factors: Factors | None = None
+) -> tuple[Float[Array, "N S"], Scalar]:
+    """The discounted total of each of `amounts`, paid at every step, and how far each may be off.
+
+    That is a small share of the values' `rounding`, so a total often needs only a few digits.
+    """
+    neglected = jnp.where(system.discount.is_delicate, 0, _NEGLIGIBLE * rounding)
+    total = partial(solve, system, slack=neglected * system.discount.complement, factors=factors)
+    return lax.map(total, jnp.stack(amounts)), neglected
