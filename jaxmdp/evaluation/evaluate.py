@@ -10,13 +10,13 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
+from jaxmdp.evaluation.certificate import error_bound, longest_lifetime
 from jaxmdp.evaluation.problem import Problem, average
 from jaxmdp.evaluation.stopping import MOST_BACKUPS, Stopping, is_proven
 from jaxmdp.linalg import System, bicgstab, solve, solve_and_keep
-from jaxmdp.linalg.bounds import SAFETY, accumulate, advantage_noise
 from jaxmdp.linalg.direct import solve_directly
 from jaxmdp.linalg.factors import Factors
-from jaxmdp.linalg.group import CACHE_ENTRIES, factoring_chunk
+from jaxmdp.linalg.group import factoring_chunk
 from jaxmdp.linalg.solve import TOLERANCE
 from jaxmdp.linalg.system import ROUNDING, Equation
 from jaxmdp.model import Model
@@ -139,7 +139,7 @@ def _run(
     is_finite = ~(system.excluded & (state_rewards != 0)).any()
     if method == "iterative":
         equation = replace(equation, excluded=None, rhs=state_rewards)
-    lifetime = jnp.where(is_finite, _lifetime(system), jnp.inf)
+    lifetime = jnp.where(is_finite, longest_lifetime(system), jnp.inf)
     correction = _corrector(method, system, equation, stopping.may_need_tight_bound(discount))
     limit = stopping.limit(_STEP_LIMITS[method])
     # Only backups mean anything for a chain that never ends, and only as many as were asked for.
@@ -192,7 +192,7 @@ def _run(
         lambda carry: any_in_batch(unfinished(carry[0])), step, (start, no_factors)
     )
     settled = has_settled(end)
-    bound = _error_bound(
+    bound = error_bound(
         system, equation, factors, reward_sizes, end.values, lifetime, stopping, settled
     )
     converged, usable = stopping.verdict(bound, settled, end.steps)
@@ -216,54 +216,3 @@ def _corrector(
         return solve(system, residual), None
 
     return correct
-
-
-def _lifetime(system: System) -> Scalar:
-    """The most that a residual of 1 in every state can add up to."""
-    discount = system.discount
-    if not discount.near_one:
-        return 1 / discount.complement
-    return lax.cond(
-        any_in_batch(discount.is_one),
-        lambda: jnp.maximum(solve(system, jnp.ones(system.kernel.shape[0])).max(), 1),
-        lambda: 1 / discount.complement,
-    )
-
-
-def _error_bound(
-    system: System,
-    equation: Equation,
-    factors: Factors | None,
-    reward_sizes: PerState,
-    values: PerState,
-    lifetime: Scalar,
-    stopping: Stopping,
-    settled: Flag,
-) -> Scalar:
-    """The error is the discounted total of the residual, give or take that of its rounding."""
-    discount, size, epsilon = equation.discount, max_norm(values), stopping.epsilon
-    chunk = max(1, CACHE_ENTRIES // system.kernel.size)
-    residual, noise = widely(_residual, equation, reward_sizes, values, epsilon, chunk=chunk)
-    rough = (jnp.abs(residual) + noise).max() * lifetime
-
-    def tight() -> Scalar:
-        (error, doubt), neglected = accumulate(
-            system, residual, noise, rounding=epsilon * size, factors=factors
-        )
-        total = (jnp.abs(error) + doubt).max() + 2 * neglected
-        return jnp.where(settled, jnp.fmin(rough, total), rough)
-
-    bound = rough
-    if stopping.may_need_tight_bound(discount):
-        is_loose = settled & (SAFETY * rough + epsilon * size > stopping.target(size))
-        bound = lax.cond(any_in_batch(is_loose), tight, lambda: rough)
-    return SAFETY * bound + epsilon * size
-
-
-def _residual(
-    equation: Equation, reward_sizes: PerState, values: PerState, epsilon: Scalar
-) -> tuple[PerState, PerState]:
-    """The residual of `values`, and how far rounding can move it."""
-    chain = equation.chain
-    noise = advantage_noise(chain.kernel, reward_sizes[:, None], equation.discount, values, epsilon)
-    return equation.regrouped_residual(values), chain.average(noise)

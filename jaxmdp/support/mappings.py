@@ -5,25 +5,39 @@ all, so a loop over a few hundred sizes of model would end in a crash inside the
 """
 
 import time
-from functools import lru_cache
+from dataclasses import dataclass
 from pathlib import Path
 
 import jax
 
-_LIMIT = Path("/proc/sys/vm/max_map_count")
 _SPARE = 12_000
 """The mappings to keep free: those of about twenty large programs."""
+_WORTH_CLEARING = 3_000
 _PERIOD_SECONDS = 4
+"""Counting can take a tenth of a second, and one program can hold many routines."""
 
 
-def make_room_to_compile() -> None:
-    """Drop JAX's compiled programs if there are almost too many. They compile again on demand."""
-    if _LIMIT.exists():
-        _check_once_in(time.monotonic() // _PERIOD_SECONDS)
+def count_mappings() -> int:
+    return Path("/proc/self/maps").read_bytes().count(b"\n")
 
 
-@lru_cache(maxsize=1)
-def _check_once_in(period: float) -> None:
-    """Counting can take a tenth of a second, and one program can hold many routines."""
-    if Path("/proc/self/maps").read_bytes().count(b"\n") > int(_LIMIT.read_text()) - _SPARE:
-        jax.clear_caches()
+@dataclass
+class MappingWatch:
+    limit_file: Path = Path("/proc/sys/vm/max_map_count")
+    next_check: float = 0.0
+    immovable: int = 0
+    """What the last clearing left. Where others hold the mappings, clearing again is no use."""
+
+    def make_room(self) -> None:
+        """Drop JAX's compiled programs if there are almost too many. They recompile on demand."""
+        if time.monotonic() < self.next_check or not self.limit_file.exists():
+            return
+        self.next_check = time.monotonic() + _PERIOD_SECONDS
+        count, limit = count_mappings(), int(self.limit_file.read_text())
+        self.immovable = min(self.immovable, count)
+        if count > limit - _SPARE and count > self.immovable + _WORTH_CLEARING:
+            jax.clear_caches()
+            self.immovable = count_mappings()
+
+
+watch = MappingWatch()

@@ -18,10 +18,10 @@ from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 from jaxtyping import Array, PyTree
 
+from jaxmdp.support import mappings
 from jaxmdp.support.arrays import cast_floats, default_float, is_float
 from jaxmdp.support.batch import Batch, map_range
 from jaxmdp.support.derivatives import with_derivative
-from jaxmdp.support.mappings import make_room_to_compile
 from jaxmdp.support.types import pytree
 
 T = TypeVar("T")
@@ -57,7 +57,7 @@ def wide_primitive(name: str) -> Primitive:
 
     def lower(context: Any, *leaves: Any, on_cpu: bool, **params: Any) -> Any:
         if on_cpu:
-            make_room_to_compile()
+            mappings.watch.make_room()
         with jax.enable_x64():
             run = mlir.lower_fun(partial(_run, on_cpu=on_cpu), multiple_results=True)
             return run(context, *leaves, **params)
