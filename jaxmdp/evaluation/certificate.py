@@ -11,11 +11,7 @@ from jaxmdp.linalg.group import CACHE_ENTRIES
 from jaxmdp.linalg.system import Equation
 from jaxmdp.support.arrays import max_norm
 from jaxmdp.support.batch import any_in_batch
-from jaxmdp.support.types import (
-    Flag,
-    PerState,
-    Scalar,
-)
+from jaxmdp.support.types import Flag, PerState, Scalar
 from jaxmdp.support.wide import widely
 
 
