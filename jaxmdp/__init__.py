@@ -1,33 +1,34 @@
 """A differentiable solver for finite Markov reward and decision processes, on JAX."""
 
-from jaxmdp import examples, plot
-from jaxmdp.control.average import AverageSolution, solve_average
-from jaxmdp.control.path import DiscountPath, discount_path
-from jaxmdp.control.solution import Solution
-from jaxmdp.control.solve import solve
-from jaxmdp.evaluation.average import AverageReward, average_reward
-from jaxmdp.evaluation.backups import backup, greedy_policy, optimal_backup
-from jaxmdp.evaluation.evaluate import Evaluation, evaluate
-from jaxmdp.evaluation.induced import induced_mrp
-from jaxmdp.evaluation.monte_carlo import Estimate, monte_carlo
-from jaxmdp.evaluation.occupancy import (
+from jaxmdp import examples, objectives, plot
+from jaxmdp._src.average.long_run import AverageReward, average_reward
+from jaxmdp._src.average.optimal_gain import AverageSolution, solve_average
+from jaxmdp._src.constrained.column_generation import ConstrainedSolution, solve_constrained
+from jaxmdp._src.control.solution import Solution
+from jaxmdp._src.control.solve import solve
+from jaxmdp._src.discount_path.path import DiscountPath, discount_path
+from jaxmdp._src.evaluate.backups import backup, greedy_policy, optimal_backup
+from jaxmdp._src.evaluate.evaluation import Evaluation, evaluate
+from jaxmdp._src.evaluate.induced import induced_mrp
+from jaxmdp._src.evaluate.occupancy import (
     occupancy,
     state_distribution,
     state_occupancy,
     successor_matrix,
 )
-from jaxmdp.evaluation.returns import discounted_return, returns, truncation_horizon
-from jaxmdp.evaluation.rollout import Rollout, rollout
-from jaxmdp.evaluation.sampled_occupancy import sample_occupancy
-from jaxmdp.evaluation.sweep import sweep
-from jaxmdp.evaluation.values import action_values, advantages, expected_return, values
-from jaxmdp.interop import from_gymnasium, from_table, to_frame
-from jaxmdp.model import MDP, MRP, Sparse
-from jaxmdp.model.policy import policy_from_occupancy, softmax_policy
-from jaxmdp.optimize import objectives
-from jaxmdp.optimize.constraints import ConstrainedSolution, solve_constrained
-from jaxmdp.optimize.policy import Optimization, optimize_policy
-from jaxmdp.support.checks import ConvergenceError
+from jaxmdp._src.evaluate.sweep import sweep
+from jaxmdp._src.evaluate.values import action_values, advantages, expected_return, values
+from jaxmdp._src.frames import to_frame
+from jaxmdp._src.importers.environment import from_gymnasium
+from jaxmdp._src.importers.transition_table import from_table
+from jaxmdp._src.model import MDP, MRP, Sparse
+from jaxmdp._src.model.policy import policy_from_occupancy, softmax_policy
+from jaxmdp._src.optimize.policy_gradient import Optimization, optimize_policy
+from jaxmdp._src.sampling.monte_carlo import Estimate, monte_carlo
+from jaxmdp._src.sampling.returns import discounted_return, returns, truncation_horizon
+from jaxmdp._src.sampling.rollout import Rollout, rollout
+from jaxmdp._src.sampling.sampled_occupancy import sample_occupancy
+from jaxmdp._src.support.checks import ConvergenceError
 
 __all__ = [
     "MDP",

@@ -9,9 +9,6 @@ jax.config.update("jax_num_cpu_devices", 3)
 # Nearly all of the suite's time is compilation, and this halves it. Subprocesses inherit it.
 jax.config.update("jax_disable_most_optimizations", True)
 os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
-# jaxlib 0.10 has a second code generator, which takes a third as long.
-if jax.__version_info__ < (0, 11):
-    os.environ["XLA_FLAGS"] = "--xla_cpu_use_fusion_emitters=false"
 
 
 @pytest.fixture(autouse=True)

@@ -8,10 +8,10 @@ import numpy as np
 import scipy.special
 from jaxtyping import Array
 
-from jaxmdp.model import MDP, Sparse
-from jaxmdp.support.arrays import as_floats
-from jaxmdp.support.checks import check_choice, check_count
-from jaxmdp.support.types import Input
+from jaxmdp._src.model import MDP, Sparse
+from jaxmdp._src.support.arrays import as_floats
+from jaxmdp._src.support.checks import check_choice, check_count
+from jaxmdp._src.support.types import Input
 
 _RUST_INCREMENTS = 1682 / 4292, 2555 / 4292, 55 / 4292
 

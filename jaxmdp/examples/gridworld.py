@@ -5,9 +5,9 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 from jaxtyping import Shaped
 
-from jaxmdp.model import MDP, Sparse
-from jaxmdp.support.checks import check_fits
-from jaxmdp.support.types import Input
+from jaxmdp._src.model import MDP, Sparse
+from jaxmdp._src.support.checks import check_fits
+from jaxmdp._src.support.types import Input
 
 MOVES = {"up": (-1, 0), "right": (0, 1), "down": (1, 0), "left": (0, -1)}
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from jaxmdp.model import MDP, Sparse
-from jaxmdp.support.checks import check_count, check_fits
+from jaxmdp._src.model import MDP, Sparse
+from jaxmdp._src.support.checks import check_count, check_fits
 
 
 def garnet(

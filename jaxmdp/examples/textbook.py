@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from jaxmdp.model import MDP, MRP, Sparse
-from jaxmdp.support.checks import check_count
+from jaxmdp._src.model import MDP, MRP, Sparse
+from jaxmdp._src.support.checks import check_count
 
 
 def mars_rover() -> MRP:

@@ -4,9 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from jaxmdp.evaluation.evaluate import Evaluation
-from jaxmdp.evaluation.monte_carlo import Estimate
-from jaxmdp.model import read_gamma
+from jaxmdp._src.evaluate.evaluation import Evaluation
+from jaxmdp._src.model import read_gamma
+from jaxmdp._src.sampling.monte_carlo import Estimate
+from jaxmdp._src.support.checks import check_shape
+from jaxmdp._src.support.types import Input
 from jaxmdp.plot.canvas import (
     GUIDE_COLOR,
     Axes,
@@ -21,8 +23,6 @@ from jaxmdp.plot.canvas import (
     show_legend,
     spread,
 )
-from jaxmdp.support.checks import check_shape
-from jaxmdp.support.types import Input
 
 _MOST_MARKED = 40
 _MOST_STATES = 50

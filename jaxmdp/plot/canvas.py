@@ -1,22 +1,22 @@
 """What every picture shares: its axes, concrete numbers, and labels shown as they were written."""
 
 from collections.abc import Hashable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from jaxtyping import Float, Int
 
-from jaxmdp.support.arrays import as_floats, is_traced
-from jaxmdp.support.checks import require
-from jaxmdp.support.extras import need
-from jaxmdp.support.types import Input
+from jaxmdp._src.support.arrays import as_floats, is_traced
+from jaxmdp._src.support.checks import require
+from jaxmdp._src.support.extras import need
+from jaxmdp._src.support.types import Input
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes as Axes
 else:
     Axes = Any
 
-Names: TypeAlias = Iterable[Hashable] | None
+type Names = Iterable[Hashable] | None
 
 GUIDE_COLOR = "0.3"
 """For what is not data: bounds, breakpoints and the optimum."""

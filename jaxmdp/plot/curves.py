@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
+from jaxmdp._src.support.checks import check_shape, require
+from jaxmdp._src.support.types import Input
 from jaxmdp.plot.canvas import (
     GUIDE_COLOR,
     Axes,
@@ -19,8 +21,6 @@ from jaxmdp.plot.canvas import (
     show_legend,
     spread,
 )
-from jaxmdp.support.checks import check_shape, require
-from jaxmdp.support.types import Input
 
 _MOST_NAMED = 10
 """The colours of matplotlib's cycle, beyond which a legend would be ambiguous."""

@@ -1,20 +1,20 @@
 """Where a model's states lie on a grid, and which way its actions point."""
 
 from collections.abc import Iterable
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float, Int
 
-from jaxmdp.model import Model
-from jaxmdp.support.checks import check_count
+from jaxmdp._src.model import Model
+from jaxmdp._src.support.checks import check_count
 
-Cells: TypeAlias = Int[np.ndarray, "S 2"]
+type Cells = Int[np.ndarray, "S 2"]
 """The row and column of each state."""
-Steps: TypeAlias = Float[np.ndarray, "A 2"]
+type Steps = Float[np.ndarray, "A 2"]
 """The change in row and column that each action aims at."""
-Moves: TypeAlias = Iterable[str | tuple[int, int]] | None
+type Moves = Iterable[str | tuple[int, int]] | None
 
 _DIRECTIONS = {
     **dict.fromkeys(["up", "north"], (-1, 0)),

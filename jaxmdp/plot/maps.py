@@ -1,15 +1,18 @@
 """Heat maps over states, with a policy's arrows."""
 
 from functools import partial
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Shaped
 
-from jaxmdp.model import Model
-from jaxmdp.model.alignment import aligned
-from jaxmdp.model.policy import read_policy
-from jaxmdp.model.process import check_model, in_default_float
+from jaxmdp._src.model import Model
+from jaxmdp._src.model.alignment import aligned
+from jaxmdp._src.model.policy import read_policy
+from jaxmdp._src.model.process import check_model, in_default_float
+from jaxmdp._src.support.arrays import is_integer
+from jaxmdp._src.support.checks import check_shape, require
+from jaxmdp._src.support.types import Input
 from jaxmdp.plot.canvas import (
     Axes,
     axes,
@@ -20,11 +23,8 @@ from jaxmdp.plot.canvas import (
     read_numbers,
 )
 from jaxmdp.plot.grid import Cells, Moves, Steps, find_cells, find_steps
-from jaxmdp.support.arrays import is_integer
-from jaxmdp.support.checks import check_shape, require
-from jaxmdp.support.types import Input
 
-_Texts: TypeAlias = Shaped[np.ndarray, "S"]
+type _Texts = Shaped[np.ndarray, "S"]
 
 _WALL_COLOR = "0.7"
 _MOST_NUMBERED = 12

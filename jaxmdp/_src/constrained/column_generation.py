@@ -1,0 +1,322 @@
+"""The best policy within budgets on its discounted costs.
+
+The occupancy linear program is solved by column generation. Its optimum mixes a few deterministic
+policies: a small program finds the best mixture of those known and a price for each cost, and
+`solve` finds the policy that does best at those prices. When that one is no gain, the mixture is
+optimal. So transitions are never copied, however they are stored.
+
+Every tolerance is relative to the size of a total: the same total, of the table's magnitudes. A
+huge reward or cost therefore loosens nothing unless the answer incurs it.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from jaxmdp._src.bellman.problem import numerical_failure
+from jaxmdp._src.bellman.undiscounted import ending_policy
+from jaxmdp._src.constrained.mixture import Mixer, Mixture, PerCost
+from jaxmdp._src.constrained.pricing import (
+    NOISE,
+    Choices,
+    Table,
+    best_total,
+    least_size,
+    paying,
+    policy_total,
+    uncertified,
+)
+from jaxmdp._src.control.solve import solve
+from jaxmdp._src.evaluate.occupancy import occupancy
+from jaxmdp._src.model import MDP, read_gamma
+from jaxmdp._src.model.alignment import aligned
+from jaxmdp._src.model.policy import policy_from_occupancy
+from jaxmdp._src.model.process import check_model, in_default_float
+from jaxmdp._src.support.arrays import as_floats, default_float, is_staged, is_traced, to_device
+from jaxmdp._src.support.checks import ConvergenceError, check_shape, require
+from jaxmdp._src.support.staging import progress_bar
+from jaxmdp._src.support.summary import summarize
+from jaxmdp._src.support.types import Input, PerAction, Scalar
+
+type _Tables = Float[np.ndarray, "1+C S A"]
+"""The rewards, and then each cost."""
+
+type _Totals = Float[np.ndarray, "1+C"]
+
+_GAP = 1e-12
+"""The search ends when no policy gains more than this."""
+_NEGLIGIBLE = 1e-9
+"""A miss of a budget that counts as none, and a share of a mixture that may be only rounding."""
+_AGREEMENT = 1e-7
+"""How closely the final policy must be shown to meet the budgets and to reach the optimum."""
+_ALMOST_ONE = 1 - 1e-8
+_MOST_POLICIES = 5000
+
+_ending_policy = jax.jit(ending_policy)
+
+
+class ConstrainedSolution(NamedTuple):
+    """What `solve_constrained` returns."""
+
+    policy: PerAction
+    """Uniform over the legal actions in states that it never visits, if γ < 1."""
+    expected_return: Scalar
+    costs: Float[Array, "C"]
+    multipliers: Float[Array, "C"]
+    """The return gained for each further unit of a budget, and 0 where it does not bind."""
+    occupancy: PerAction
+    """Normalised, except at γ = 1, where it is the expected visits."""
+
+    def __repr__(self) -> str:
+        return summarize(self)
+
+
+def solve_constrained(mdp: MDP, gamma: Input, costs: Input, budgets: Input) -> ConstrainedSolution:
+    """Maximise the expected return, subject to E Σ_t γ^t costs[c, s_t, a_t] ≤ budgets[c].
+
+    Both are taken from the model's initial distribution. Costs of terminal states and masked
+    actions are ignored. This calls SciPy, so it cannot run under `jit`, `vmap` or `grad`.
+
+    >>> import jaxmdp as jm
+    >>> best = jm.solve_constrained(jm.MDP([[[1.0]] * 2], [[1, 3]]), 0.5, [[[0, 1]]], [0.5])
+    >>> best.policy.tolist(), float(best.expected_return), best.multipliers.tolist()
+    ([[0.75, 0.25]], 3.0, [2.0])
+    """
+    check_model(mdp, needs_actions=True)
+    if is_traced(mdp, gamma, costs, budgets) or is_staged():
+        raise TypeError(
+            "solve_constrained calls SciPy, so it cannot run under jit, vmap or grad. Call it in "
+            "a Python loop. The derivative of its return in the budgets is its multipliers."
+        )
+    gamma, rounding = float(read_gamma(gamma).given), float(np.finfo(default_float()).eps)
+    costs, budgets = _read_constraints(mdp, costs, budgets)
+    if not mdp.is_valid:
+        raise numerical_failure(mdp)
+    is_limited = budgets < np.inf
+    multipliers = np.zeros(len(budgets))
+    with jax.enable_x64(), progress_bar("solve_constrained", unit="policy") as bar:
+        mdp = in_default_float(mdp)
+        tables = np.concatenate([np.asarray(mdp.rewards)[None], costs])
+        search = _Search(mdp, gamma, tables[np.append(True, is_limited)], budgets[is_limited], bar)
+        search.meet_budgets(max(4 * rounding, _NEGLIGIBLE), np.flatnonzero(is_limited))
+        policy, achieved, multipliers[is_limited] = search.maximize()
+        visits = _visits(mdp, gamma, policy, tables)
+        totals = np.zeros(len(tables))
+        totals[np.append(True, is_limited)] = achieved
+        for c in np.flatnonzero(~is_limited):
+            totals[1 + c] = policy_total(mdp, gamma, policy, costs[c])
+    mass = visits if gamma == 1 else (1 - gamma) * visits
+    return ConstrainedSolution(*to_device((policy, totals[0], totals[1:], multipliers, mass)))
+
+
+def _read_constraints(
+    mdp: MDP, costs: Input, budgets: Input
+) -> tuple[Float[np.ndarray, "C S A"], PerCost]:
+    costs = aligned(costs, "costs", mdp.labels, ".SA")
+    costs, budgets = as_floats(costs, "costs"), np.atleast_1d(as_floats(budgets, "budgets"))
+    check_shape(budgets, "budgets", budgets.shape[:1])
+    hint = "That is one (S, A) table for each budget."
+    check_shape(costs, "costs", (len(budgets), *mdp.kernel.shape), hint=hint)
+    costs = np.where(np.asarray(mdp.action_mask) & ~np.asarray(mdp.terminal)[:, None], costs, 0)
+    require(
+        np.isfinite(costs),
+        lambda c, s, a: (
+            f"costs[{c}] is {costs[c, s, a]} for {mdp.labels.action(a)} in {mdp.labels.state(s)}. "
+            "It must be finite. To forbid an action, mask it."
+        ),
+    )
+    require(
+        budgets > -np.inf,
+        lambda c: f"budgets[{c}] is {budgets[c]}. It must be a number, or inf for no limit.",
+    )
+    return costs, budgets
+
+
+def _visits(mdp: MDP, gamma: float, policy: Input, tables: _Tables) -> Table:
+    # At γ = 1, a state where the process rests is an end only if it neither pays nor costs.
+    counted = paying(mdp, np.abs(tables).sum(axis=0))
+    return np.asarray(occupancy(counted, gamma, policy, normalize=False))
+
+
+class _Column(NamedTuple):
+    """A deterministic policy. In its totals and their sizes the return comes first."""
+
+    actions: Choices
+    totals: _Totals
+    sizes: _Totals
+    ends: bool
+
+
+@dataclass
+class _Search:
+    mdp: MDP
+    gamma: float
+    tables: _Tables
+    budgets: PerCost
+    bar: Any
+    columns: list[_Column] = field(default_factory=list)
+    mixer: Mixer = field(init=False)
+
+    def meet_budgets(self, rounding: float, positions: Int[np.ndarray, "C"]) -> None:
+        """Find a mixture within the budgets, which are stretched if they miss only by rounding."""
+        # The best policy for each table alone is a good beginning.
+        alone = np.diag(np.append(1, -np.ones(len(self.budgets))))
+        self.columns += [self._propose(weights) for weights in alone]
+        nearest = self._approach(self.budgets)
+        if self.mixer.is_within_budgets:
+            return
+        spent = self._approach(self.budgets + rounding * abs(self.budgets))
+        if not self.mixer.is_within_budgets:
+            least = np.array([self._prove(weights)[0].totals for weights in alone[1:]])
+            raise self._infeasible(least[:, 1:].diagonal(), nearest, positions)
+        self.budgets = np.maximum(self.budgets, spent)
+        self._approach(self.budgets)
+
+    def maximize(self) -> tuple[Table, _Totals, PerCost]:
+        """The optimal policy, its totals and the multipliers."""
+        (weights, prices), bound = self._generate(1, self.mixer.highest_return)
+        ceiling = bound + prices @ self.budgets
+        # A negligible share would keep a policy from resting, but one of a huge total is needed.
+        tidy = np.where(weights > _NEGLIGIBLE, weights, 0)
+        for shares in [tidy, weights] if (tidy != weights).any() else [weights]:
+            used = [self.columns[i] for i in np.flatnonzero(shares)]
+            visits = np.array([self._visits_of(column.actions)[0] for column in used])
+            mixed = np.tensordot(shares[shares > 0], visits, 1)
+            policy = self._policy_of(mixed)
+            totals = np.array([policy_total(self.mdp, self.gamma, policy, t) for t in self.tables])
+            slack = np.tensordot(abs(self.tables), mixed) * self._agreement(used)
+            gap, excess = ceiling - totals[0], totals[1:] - self.budgets
+            is_optimal = gap <= slack[0] + _NEGLIGIBLE / _AGREEMENT * prices @ slack[1:]
+            if is_optimal and (excess <= slack[1:]).all():
+                return policy, totals, prices
+        if self.gamma == 1 and any(
+            map(partial(self._may_rest_in, mixed), used, visits, strict=False)
+        ):
+            raise ConvergenceError(
+                "No stationary policy follows the best plan found, which is to stay in a state "
+                "for ever only some of the time. Use gamma < 1."
+            )
+        raise uncertified(
+            f"the policy found returns {totals[0]:.10g} where {ceiling:.10g} may be possible, and "
+            f"spends {totals[1:].tolist()} of the budgets {self.budgets.tolist()}"
+        )
+
+    def _approach(self, budgets: PerCost) -> PerCost:
+        """The costs of a mixture that is within `budgets`, or else as near as can be."""
+        units = np.where(budgets != 0, abs(budgets), [least_size(t) for t in self.tables[1:]])
+        self.mixer = Mixer(budgets, units)
+        for column in self.columns:
+            self._offer(column)
+        (weights, prices), bound = self._generate(0, self.mixer.least_overrun)
+        spent = weights @ np.array([column.totals[1:] for column in self.columns])
+        sizes = weights @ np.array([column.sizes[1:] for column in self.columns])
+        if bound + prices @ spent > self._agreement(self.columns) * prices @ sizes:
+            raise uncertified("rounding hides whether the budgets can be met")
+        return spent
+
+    def _generate(self, return_weight: float, mix: Callable[[], Mixture]) -> tuple[Mixture, float]:
+        """Add policies until none improves on `mix()` at its own prices. Bound the best worth."""
+        while len(self.columns) < _MOST_POLICIES:
+            mixture = mix()
+            weights = np.append(return_weight, -mixture.prices)
+            if not weights.any():
+                return mixture, 0.0
+            column = self._propose(weights)
+            if not self._improves(column, mixture, weights):
+                column, bound = self._prove(weights)
+                if not self._improves(column, mixture, weights):
+                    return mixture, bound
+            self.columns.append(column)
+            self._offer(column)
+        raise ConvergenceError(
+            f"The optimum was not found among {_MOST_POLICIES:,} policies. Use fewer constraints."
+        )
+
+    def _offer(self, column: _Column) -> None:
+        # Rounding must not decide which of two policies that spend the same is within a budget.
+        self.mixer.add(column.totals[0], (column.totals - NOISE * column.sizes)[1:])
+
+    def _improves(self, column: _Column, mixture: Mixture, weights: _Totals) -> bool:
+        if any(np.array_equal(column.totals, known.totals) for known in self.columns):
+            return False
+        totals = mixture.weights @ np.array([known.totals for known in self.columns])
+        sizes = mixture.weights @ np.array([known.sizes for known in self.columns])
+        return bool(weights @ (column.totals - totals) > _GAP * abs(weights) @ sizes)
+
+    def _propose(self, weights: _Totals) -> _Column:
+        """A policy that is best for the tables so weighted, as far as one solve can tell."""
+        priced = paying(self.mdp, self._priced(weights))
+        return self._column(self._at_gamma(lambda g: np.asarray(solve(priced, g).actions))[0])
+
+    def _prove(self, weights: _Totals) -> tuple[_Column, float]:
+        """The best policy for the tables so weighted, and a worth that none exceeds."""
+        priced = self._priced(weights)
+        (actions, bound), _ = self._at_gamma(lambda gamma: best_total(self.mdp, gamma, priced))
+        return self._column(actions), bound
+
+    def _priced(self, weights: _Totals) -> Table:
+        # Where a huge reward and its price cancel, their rounding must not pass for a gain.
+        doubt = NOISE * np.tensordot(abs(weights), abs(self.tables), 1)
+        return np.tensordot(weights, self.tables, 1) - doubt
+
+    def _column(self, actions: Choices) -> _Column:
+        visits, ends = self._visits_of(actions)
+        self.bar.update()
+        totals, sizes = (np.tensordot(t, visits) for t in (self.tables, abs(self.tables)))
+        return _Column(actions, totals, sizes, ends)
+
+    def _visits_of(self, actions: Choices) -> tuple[Table, bool]:
+        return self._at_gamma(lambda gamma: _visits(self.mdp, gamma, actions, self.tables))
+
+    def _at_gamma[T](self, function: Callable[[float], T]) -> tuple[T, bool]:
+        """`function(γ)`, and whether that was finite.
+
+        At γ = 1 a loop that pays for ever may still be worth a few turns within the budgets. With
+        γ just under 1 it has huge totals, and can take a tiny share of the mixture.
+        """
+        try:
+            return function(self.gamma), True
+        except ConvergenceError:
+            if self.gamma < 1:
+                raise
+            return function(_ALMOST_ONE), False
+
+    def _agreement(self, columns: list[_Column]) -> float:
+        """The totals of a policy that never ends are only those of a γ near 1."""
+        return _AGREEMENT * (1 if all(column.ends for column in columns) else 100)
+
+    def _policy_of(self, visits: Table) -> Table:
+        legal = self.mdp.action_mask
+        if self.gamma == 1:
+            # States where the process rests count no visits, and must not be left at random.
+            is_visited = visits.any(axis=1, keepdims=True)
+            busy = abs(self.tables).sum(axis=0) + is_visited
+            resting = np.asarray(_ending_policy(self.mdp.kernel, busy, legal))
+            is_free = is_visited | np.asarray(self.mdp.terminal)[:, None]
+            visits = np.where(is_free, visits, resting[:, None] == np.arange(visits.shape[1]))
+        return np.asarray(policy_from_occupancy(visits, action_mask=legal))
+
+    def _may_rest_in(self, mixed: Table, column: _Column, visits: Table) -> bool:
+        """Whether this policy idles, uncounted, in a state that the mixture leaves."""
+        is_free = ~self.tables[:, np.arange(len(mixed)), column.actions].any(axis=0)
+        return bool((is_free & mixed.any(axis=1) & ~visits.any(axis=1)).any())
+
+    def _infeasible(
+        self, least: PerCost, nearest: PerCost, positions: Int[np.ndarray, "C"]
+    ) -> ValueError:
+        if (is_over := least - self.budgets > _NEGLIGIBLE * abs(self.budgets)).any():
+            c = is_over.argmax()
+            return ValueError(
+                f"The budgets cannot be met: budgets[{positions[c]}] is {self.budgets[c]:.8g}, "
+                f"but the least that any policy spends of costs[{positions[c]}] is {least[c]:.8g}."
+            )
+        reached = ", ".join(f"{cost:.8g}" for cost in nearest)
+        return ValueError(
+            f"The budgets cannot be met together, though each can alone. For costs "
+            f"{positions.tolist()}, the nearest totals that a policy reaches are [{reached}]."
+        )

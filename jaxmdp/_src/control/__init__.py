@@ -1,0 +1,1 @@
+"""Optimal policies, hard and soft, over a finite or an infinite horizon."""

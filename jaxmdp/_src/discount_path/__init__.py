@@ -1,0 +1,1 @@
+"""Every γ at which the optimal policy changes."""

@@ -1,0 +1,147 @@
+"""A fixed policy's advantages as functions of γ, in NumPy's float64.
+
+γ is given by its logit t = log(γ / (1 − γ)), which holds both ends of the axis precisely. The axes
+are N logits, S states, C recurrent classes, and R = S·A pairs of a state and an action.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Bool, Float, Int
+from scipy.sparse import csr_array
+from scipy.sparse.csgraph import connected_components
+from scipy.special import expit
+
+_ALMOST_NO_LEAK = 1e-120
+_VALUE_ROUNDING = 1e-13
+
+
+class Samples(NamedTuple):
+    advantages: Float[np.ndarray, "N R"]
+    scales: Float[np.ndarray, "N R"]
+    """The total size of each advantage's terms. It bounds the rounding, and is smooth in t."""
+    sensitivities: Float[np.ndarray, "N R"]
+    """How far an advantage can move, per relative change in every reward and probability."""
+
+
+class Curves:
+    """A = Δr + γ ΔP V, where Δ is an action's difference from the one that the policy takes.
+
+    V grows like 1 / (1 − γ) and A need not, so V is split at the first visit to an anchor, one
+    state in each recurrent class: V = (rewards until then) + (discounted arrival) · V(anchor).
+    """
+
+    def __init__(
+        self,
+        transitions: Float[np.ndarray, "S A S"],
+        rewards: Float[np.ndarray, "S A"],
+        actions: Int[np.ndarray, "S"],
+    ) -> None:
+        states = np.arange(len(actions))
+        self.chain, self.paid = transitions[states, actions], rewards[states, actions]
+        self.is_anchor = _anchors(self.chain)
+        self.extra_moves, self.move_sizes = (
+            table.reshape(rewards.size, -1) for table in _compare(transitions, self.chain[:, None])
+        )
+        self.extra_rewards, self.reward_sizes = map(np.ravel, _compare(rewards, self.paid[:, None]))
+
+    def at(self, logits: Float[np.ndarray, "N"]) -> Samples:
+        gamma, complement = expit(logits)[:, None, None], expit(-logits)[:, None, None]
+        moves, is_free = gamma * self.chain, ~self.is_anchor
+        inward = moves[:, :, self.is_anchor]
+        leaks = complement + inward.sum(axis=2, keepdims=True)
+        # Discounted visits before the first anchor: none if the walk starts on one.
+        visits = (
+            _visits(moves * np.outer(is_free, is_free), np.where(is_free[:, None], leaks, 1))
+            * is_free[:, None]
+        )
+        anchors = np.eye(len(is_free))[self.is_anchor]
+        arrivals = visits @ inward + anchors.T
+        cycles = moves[:, self.is_anchor] @ visits + anchors
+        occupancies = cycles / cycles.sum(axis=2, keepdims=True)
+
+        # The second column repeats each sum on magnitudes, which gives the scales.
+        paid = np.stack([self.paid, np.abs(self.paid)], axis=1)
+        early, rates = visits @ paid, occupancies @ paid
+        shifts, shift_sizes = self._shifts(arrivals / complement, visits.sum(axis=2, keepdims=True))
+        later = self.extra_moves @ early[..., :1] + shifts @ rates[..., :1]
+        later_sizes = self.move_sizes @ early[..., 1:] + shift_sizes @ rates[..., 1:]
+        values = early[..., :1] + arrivals @ rates[..., :1] / complement
+        members = gamma.ravel(), values[..., 0], visits, shifts, occupancies
+        return Samples(
+            self.extra_rewards + (gamma * later)[..., 0],
+            np.abs(self.extra_rewards) + (gamma * later_sizes)[..., 0],
+            np.stack(list(map(self._sensitivities, *members, strict=False))),
+        )
+
+    def _shifts(
+        self, stays: Float[np.ndarray, "N S C"], delays: Float[np.ndarray, "N S 1"]
+    ) -> tuple[Float[np.ndarray, "N R C"], Float[np.ndarray, "N R C"]]:
+        """The discounted time that each action adds after each anchor, and its terms' size."""
+        shifts, sizes = self.extra_moves @ stays, self.move_sizes @ stays
+        # Near γ = 1 the likeliest class's terms cancel. But no action changes the total time, so
+        # that class also gets what the delay and the other classes give up.
+        is_main = np.arange(sizes.shape[2]) == sizes[-1].argmax(axis=1)[:, None]
+        rest = -self.extra_moves @ delays - (shifts * ~is_main).sum(axis=2, keepdims=True)
+        rest_size = self.move_sizes @ delays + (sizes * ~is_main).sum(axis=2, keepdims=True)
+        total = sizes + rest_size + np.finfo(float).tiny
+        # A blend favours the more accurate form, like a choice, and keeps the sizes smooth.
+        own, other = np.where(is_main, rest_size / total, 1), is_main * (sizes / total)
+        return own * shifts + other * rest, own * sizes + other * rest_size
+
+    def _sensitivities(
+        self,
+        gamma: float,
+        values: Float[np.ndarray, "S"],
+        visits: Float[np.ndarray, "S S"],
+        shifts: Float[np.ndarray, "R C"],
+        occupancies: Float[np.ndarray, "C S"],
+    ) -> Float[np.ndarray, "R"]:
+        """At one γ: the effect of errors in the first step, and in each extra visit after it."""
+        gaps = np.abs(values - values[:, None])
+        gaps = gamma * np.where(gaps > _VALUE_ROUNDING * np.abs(values), gaps, 0)
+        each_step = np.abs(self.paid) + (self.chain * gaps).sum(axis=1)
+        first_step = self.move_sizes.reshape(len(values), -1, len(values)) @ gaps[..., None]
+        extra_visits = self.extra_moves @ visits + shifts @ occupancies
+        return self.reward_sizes + first_step.ravel() + gamma * np.abs(extra_visits) @ each_step
+
+
+def _compare(other: np.ndarray, own: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The difference, and the size of its terms. Equal numbers are taken to be exactly equal."""
+    return other - own, np.where(other == own, 0, np.abs(other) + np.abs(own))
+
+
+def _anchors(chain: Float[np.ndarray, "S S"]) -> Bool[np.ndarray, "S"]:
+    """The most visited state of each recurrent class, so that the walk to it is short."""
+    count, labels = connected_components(csr_array(chain > 0), connection="strong")
+    can_leave = ((chain > 0) & (labels != labels[:, None])).any(axis=1)
+    popularity = _visits(chain, np.full((len(chain), 1), _ALMOST_NO_LEAK)).sum(axis=0)
+    closed = np.setdiff1d(np.arange(count), labels[can_leave])
+    favourites = np.where(labels == closed[:, None], popularity, -1).argmax(axis=1)
+    return np.isin(np.arange(len(chain)), favourites)
+
+
+def _visits(
+    moves: Float[np.ndarray, "*N S S"], leaks: Float[np.ndarray, "*N S 1"]
+) -> Float[np.ndarray, "*N S S"]:
+    """(I − moves)⁻¹, given what each row lacks of 1.
+
+    Block elimination that never subtracts, so that even an entry of 1e-200 has all its digits.
+    """
+    if moves.shape[-1] == 1:
+        return 1 / leaks
+    head, tail = slice(moves.shape[-1] // 2), slice(moves.shape[-1] // 2, None)
+    outward = moves[..., head, tail]
+    in_head = _visits(
+        moves[..., head, head], leaks[..., head, :] + outward.sum(axis=-1, keepdims=True)
+    )
+    detours, exits = moves[..., tail, head] @ in_head, in_head @ outward
+    visits = np.empty_like(moves)
+    visits[..., tail, tail] = in_tail = _visits(
+        moves[..., tail, tail] + detours @ outward,
+        leaks[..., tail, :] + detours @ leaks[..., head, :],
+    )
+    visits[..., tail, head] = returns = in_tail @ detours
+    visits[..., head, tail] = exits @ in_tail
+    visits[..., head, head] = in_head + exits @ returns
+    return visits

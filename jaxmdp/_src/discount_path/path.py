@@ -1,0 +1,189 @@
+"""The optimal policy along the whole γ axis."""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+from scipy.special import expit
+
+from jaxmdp._src.bellman.problem import numerical_failure
+from jaxmdp._src.discount_path.advantage_curves import Curves
+from jaxmdp._src.discount_path.panel import Panel
+from jaxmdp._src.kernels import Kernel
+from jaxmdp._src.model import MDP
+from jaxmdp._src.model.process import check_model, in_default_float
+from jaxmdp._src.support.arrays import as_floats, default_float, is_traced, to_device
+from jaxmdp._src.support.checks import ConvergenceError, check_shape
+from jaxmdp._src.support.staging import progress_bar
+from jaxmdp._src.support.summary import summarize
+
+MAX_STATES = 512
+MAX_ENTRIES = 2**22
+"""Of the dense transitions, S·A·S."""
+
+_FIRST_LOGIT, _LAST_LOGIT = -70.0, 230.0
+"""γ from 1e-30 to 1 − 1e-99."""
+_NARROWEST, _WIDEST = 2.0**-10, 32.0
+"""The widths of a panel, in logits."""
+_SWITCHES_PER_PAIR = 100
+"""More switches than this for each state and action mean that rounding has made a cycle."""
+
+
+class DiscountPath(NamedTuple):
+    """Policy k is optimal from breakpoint k − 1, or 0, up to breakpoint k, or 1."""
+
+    breakpoints: Float[np.ndarray, "K"]
+    """Increasing. A NumPy float64 array in any mode, as float32 cannot hold those close to 1."""
+    policies: Float[Array, "K+1 S A"]
+    """One-hot. The last is Blackwell optimal."""
+    actions: Int[Array, "K+1 S"]
+
+    def __repr__(self) -> str:
+        return summarize(self)
+
+
+class _Piece(NamedTuple):
+    """A stretch of logits on which one policy is optimal."""
+
+    start: float
+    actions: Int[np.ndarray, "S"]
+    ties: Bool[np.ndarray, "S A"]
+    """The actions that are optimal all along it."""
+
+
+def discount_path(mdp: MDP, *, tol: float | None = None) -> DiscountPath:
+    """Every γ in (0, 1) at which the optimal policy changes, and the policy on each interval.
+
+    A breakpoint is a root of an advantage, and is reported only if no one policy is optimal on
+    both sides of it. This forms dense matrices, for at most 512 states, and cannot be traced.
+
+    Args:
+        tol: the relative error of the model's rewards and probabilities. Actions that such errors
+            could make equal count as tied. The default is the rounding of JAX's float.
+
+    >>> import jaxmdp as jm
+    >>> transitions = [[[0.5, 0.5], [0, 1]], [[0, 1], [0, 1]]]
+    >>> path = jm.discount_path(jm.MDP(transitions, [[5, 10], [-1, -1]]))
+    >>> path.breakpoints.round(9).tolist(), path.actions.tolist()  # 10 / 11
+    ([0.909090909], [[1, 0], [0, 0]])
+    """
+    check_model(mdp, needs_actions=True)
+    if is_traced(mdp, tol):
+        raise TypeError(
+            "discount_path cannot run under jit, vmap or grad, because the number of breakpoints "
+            "depends on the model's values. Call it on a concrete model, outside the transform."
+        )
+    _check_size(*mdp.kernel.shape)
+    tol = _read_tol(tol)
+    with jax.ensure_compile_time_eval():
+        if not mdp.is_valid:
+            raise numerical_failure(mdp)
+        model = in_default_float(mdp)
+        legal, transitions = np.asarray(model.action_mask), np.array(_as_dense(model.kernel), float)
+    transitions /= transitions.sum(axis=2, keepdims=True)
+    rewards = np.asarray(model.rewards, float)
+    # Scaling by a power of two moves no breakpoint, and keeps every sum far from overflow.
+    rewards = np.ldexp(rewards, -np.frexp(np.abs(rewards).max())[1])
+
+    with np.errstate(under="ignore"):
+        pieces = list(_merge(_follow(transitions, rewards, legal, tol)))
+    starts = np.minimum(expit([piece.start for piece in pieces]), np.nextafter(1, 0))
+    # Of several breakpoints that round to one float, the last gives the policy beyond it.
+    has_room = starts < np.r_[starts[1:], 1]
+    actions = np.stack([piece.actions for piece in pieces])[has_room].astype(np.int32)
+    policies = np.eye(mdp.num_actions)[actions]
+    return DiscountPath(starts[has_room][1:], *to_device((policies, actions)))
+
+
+def _check_size(num_states: int, num_actions: int) -> None:
+    if num_states > MAX_STATES or num_states**2 * num_actions > MAX_ENTRIES:
+        raise ValueError(
+            f"discount_path forms dense matrices, for at most {MAX_STATES} states and "
+            f"{MAX_ENTRIES:,} entries of P, but this model has {num_states:,} states and "
+            f"{num_actions:,} actions. Use jaxmdp.solve at the gammas that matter to you."
+        )
+
+
+def _read_tol(tol: float | None) -> float:
+    if tol is None:
+        return float(np.finfo(default_float()).eps)
+    given = as_floats(tol, "tol")
+    check_shape(given, "tol", ())
+    if not 0 <= given < 1:
+        raise ValueError(f"tol is a relative error, at least 0 and below 1, not {tol}.")
+    return float(given)
+
+
+@jax.jit
+def _as_dense(kernel: Kernel) -> Float[Array, "S A S"]:
+    def of_action(action: Int[Array, ""]) -> Float[Array, "S S"]:
+        return kernel.weighted(jnp.full(kernel.shape[0], action)).matrix()
+
+    return jax.lax.map(of_action, jnp.arange(kernel.shape[1], dtype=jnp.int32)).swapaxes(0, 1)
+
+
+def _follow(
+    transitions: Float[np.ndarray, "S A S"],
+    rewards: Float[np.ndarray, "S A"],
+    legal: Bool[np.ndarray, "S A"],
+    tol: float,
+) -> Iterator[_Piece]:
+    """Raise γ a panel at a time, and improve the policy wherever an advantage turns positive."""
+    logit, width = _FIRST_LOGIT, _WIDEST
+    piece = _Piece(logit, np.where(legal, rewards, -np.inf).argmax(axis=1), legal)
+    with progress_bar("discount_path", unit="switch") as bar:
+        for _ in range(_SWITCHES_PER_PAIR * legal.size):
+            curves, switch = Curves(transitions, rewards, piece.actions), None
+            while switch is None and logit < _LAST_LOGIT:
+                panel = _fit(curves, legal, logit, width)
+                width = min(panel.width * (2 if panel.could_be_wider else 1), _WIDEST)
+                switch = panel.first_switch()
+                logit = panel.start + panel.width if switch is None else switch.logit
+                if logit > panel.start:
+                    ties = piece.ties & panel.ties(logit, tol).reshape(legal.shape)
+                    piece = piece._replace(ties=ties)
+            yield piece
+            if switch is None:
+                return
+            gains = switch.advantages.reshape(legal.shape)
+            actions = np.where(gains.max(axis=1) > 0, gains.argmax(axis=1), piece.actions)
+            piece = _Piece(switch.root, actions, legal)
+            bar.set_postfix_str(f"gamma {expit(logit):.6g}", refresh=False)
+            bar.update()
+    raise _lost(logit)
+
+
+def _fit(curves: Curves, legal: Bool[np.ndarray, "S A"], start: float, width: float) -> Panel:
+    """The widest accurate panel from `start`, up to `width`."""
+    while width >= _NARROWEST:
+        if (panel := Panel(curves, legal.ravel(), start, width)).is_accurate:
+            return panel
+        width /= 2
+    raise _lost(start)
+
+
+def _lost(logit: float) -> ConvergenceError:
+    return ConvergenceError(
+        f"discount_path could not tell the actions apart from rounding near gamma = "
+        f"{expit(logit):.17g}. Look for rewards or probabilities of vastly different sizes, or "
+        "use jaxmdp.solve at the gammas that matter to you."
+    )
+
+
+def _merge(pieces: Iterable[_Piece]) -> Iterator[_Piece]:
+    """Join neighbours for as long as every state has an action that is optimal on them all."""
+    joined, *rest = pieces
+    for piece in rest:
+        ties = joined.ties & piece.ties
+        if ties.any(axis=1).all():
+            actions = ties.argmax(axis=1)
+            for preferred in joined.actions, piece.actions:
+                actions = np.where(ties[np.arange(len(ties)), preferred], preferred, actions)
+            joined = _Piece(joined.start, actions, ties)
+        else:
+            yield joined
+            joined = piece
+    yield joined

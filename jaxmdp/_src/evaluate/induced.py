@@ -1,0 +1,39 @@
+"""The reward process that a policy makes of a decision process."""
+
+import jax
+import jax.numpy as jnp
+
+from jaxmdp._src.bellman.problem import Problem
+from jaxmdp._src.model import MDP, MRP
+from jaxmdp._src.model.labels import Labels
+from jaxmdp._src.model.parts import Parts
+from jaxmdp._src.support.arrays import is_integer
+from jaxmdp._src.support.types import Input
+
+
+def induced_mrp(mdp: MDP, policy: Input) -> MRP:
+    """The MRP with P(s' | s) = Σ_a π(a | s) P(s' | s, a), and the rewards averaged likewise.
+
+    It is stored as the MDP is: a sparse or function model stays one.
+    """
+    problem = Problem.read(mdp, 0.0, policy, needs_actions=True)
+    parts = _induce(problem)
+    problem.verified(parts.rewards)
+    return MRP.of(parts, Labels(mdp.state_labels, None, mdp.time_limit))
+
+
+@jax.jit
+def _induce(problem: Problem) -> Parts:
+    evaluator, parts = problem.prepare(), problem.model.parts
+    if is_integer(evaluator.policy):
+        kernel = (
+            parts.kernel
+            if problem.model.num_actions == 1
+            else parts.kernel.select(evaluator.policy)
+        )
+    else:
+        kernel = parts.kernel.merge(evaluator.probabilities)
+    rewards = evaluator.finish(evaluator.rewards)[:, None]
+    return parts._replace(
+        kernel=kernel, rewards=rewards, payoffs=None, legal=jnp.ones_like(rewards)
+    )

@@ -1,0 +1,114 @@
+"""Where a policy spends its time."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from jaxmdp._src.bellman.problem import Evaluator, Problem
+from jaxmdp._src.evaluate.horizon import distributions, finite_occupancy
+from jaxmdp._src.linear import solve
+from jaxmdp._src.linear.inverse import inverse
+from jaxmdp._src.model import MDP, Model
+from jaxmdp._src.support.arrays import default_float, is_traced
+from jaxmdp._src.support.checks import check_count, check_fits
+from jaxmdp._src.support.derivatives import with_derivative
+from jaxmdp._src.support.types import Input, Matrix, PerAction, PerState
+
+
+def state_occupancy(
+    model: Model,
+    gamma: Input,
+    policy: Input = None,
+    *,
+    normalize: bool = True,
+    horizon: int | None = None,
+) -> PerState:
+    """ρ(s) = (1 − γ) Σ_t γ^t Pr(s_t = s), from the model's initial distribution.
+
+    `normalize=False` drops the factor 1 − γ, which gives expected discounted visits; at γ = 1 the
+    states where episodes end then count none. With a `horizon` the sum has that many terms, and
+    normalising divides by the sum of their weights.
+
+    >>> import jaxmdp as jm
+    >>> jm.state_occupancy(jm.MRP([[0, 1], [0, 1]], [0, 0], initial=0), 0.75).tolist()
+    [0.25, 0.75]
+    """
+    problem = Problem.read(model, gamma, policy, horizon)
+    check_normalizable(problem, normalize)
+    return problem.verified(_state_occupancy(problem, bool(normalize)), visits_from=model.initial)
+
+
+def occupancy(
+    mdp: MDP, gamma: Input, policy: Input, *, normalize: bool = True, horizon: int | None = None
+) -> PerAction:
+    """ρ(s, a) = ρ(s) π(a | s). The options are those of `state_occupancy`."""
+    problem = Problem.read(mdp, gamma, policy, horizon, needs_actions=True)
+    check_normalizable(problem, normalize)
+    return problem.verified(exact_occupancy(problem, bool(normalize)), visits_from=mdp.initial)
+
+
+def state_distribution(model: Model, policy: Input = None, *, horizon: int) -> Float[Array, "T S"]:
+    """Pr(s_t = s) for t from 0 to `horizon` − 1."""
+    problem = Problem.read(model, 0.0, policy, check_count(horizon, "horizon"))
+    check_fits("The distributions", (horizon, model.num_states), 8, "Use a shorter horizon.")
+    return problem.verified(_distributions(problem))
+
+
+def successor_matrix(model: Model, gamma: Input, policy: Input = None) -> Matrix:
+    """M = (I − γP)⁻¹, whose row s holds the expected discounted visits from s. It is dense."""
+    problem = Problem.read(model, gamma, policy)
+    advice = "For one row use state_occupancy(..., normalize=False), and for one column use values."
+    check_fits("A successor matrix", (model.num_states,) * 2, default_float().itemsize, advice)
+    return problem.verified(_successor_matrix(problem), visits_from=np.ones(model.num_states))
+
+
+def check_normalizable(problem: Problem, normalize: bool) -> None:
+    if not normalize:
+        return
+    if problem.horizon == 0:
+        raise ValueError("An occupancy over a horizon of 0 cannot be normalised.")
+    complement = problem.discount.complement
+    if problem.horizon is None and not is_traced(complement) and complement == 0:
+        raise ValueError(
+            "Normalised occupancy is undefined at gamma = 1. Pass normalize=False for expected "
+            "visits, or use jaxmdp.average_reward for the long-run distribution."
+        )
+
+
+def _nonnegative(visits: Array) -> Array:
+    """Rounding may leave −1e-17 where the answer is 0, which would break a logarithm."""
+    return with_derivative(jnp.maximum(visits, 0), visits)
+
+
+def _visits(evaluator: Evaluator, normalize: bool) -> PerState:
+    initial, discount = evaluator.model.initial, evaluator.discount
+    visits = _nonnegative(solve(evaluator.system, initial, transpose=True))
+    if normalize:
+        return evaluator.finish(discount.complement * visits, ~discount.is_one)
+    return evaluator.finish(visits, ~evaluator.visited_for_ever(initial > 0).any())
+
+
+@jax.jit(static_argnames="normalize")
+def _state_occupancy(problem: Problem, normalize: bool) -> PerState:
+    if problem.horizon is not None:
+        return finite_occupancy(problem, normalize).sum(axis=1)
+    return _visits(problem.prepare(), normalize)
+
+
+@jax.jit(static_argnames="normalize")
+def exact_occupancy(problem: Problem, normalize: bool) -> PerAction:
+    if problem.horizon is not None:
+        return finite_occupancy(problem, normalize)
+    evaluator = problem.prepare()
+    return evaluator.finish(_visits(evaluator, normalize)[:, None] * evaluator.probabilities)
+
+
+_distributions = jax.jit(distributions)
+
+
+@jax.jit
+def _successor_matrix(problem: Problem) -> Matrix:
+    evaluator, num_states = problem.prepare(), problem.model.num_states
+    ends = ~evaluator.visited_for_ever(jnp.ones(num_states, bool)).any()
+    return evaluator.finish(_nonnegative(inverse(evaluator.system)), ends)

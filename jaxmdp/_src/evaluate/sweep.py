@@ -1,0 +1,219 @@
+"""A grid of policies and gammas, computed in tiles of bounded size."""
+
+import itertools
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import Mesh
+from jaxtyping import Array, Int, PyTree
+
+from jaxmdp._src.evaluate.values import values
+from jaxmdp._src.linear import Discount
+from jaxmdp._src.linear.discount import DELICATE
+from jaxmdp._src.model import Model
+from jaxmdp._src.model.alignment import aligned
+from jaxmdp._src.model.gamma import remembering
+from jaxmdp._src.model.process import check_model
+from jaxmdp._src.support.arrays import as_array, as_floats, is_integer, is_staged, is_traced
+from jaxmdp._src.support.batch import even_parts
+from jaxmdp._src.support.checks import check_fits, looks_poisoned, require
+from jaxmdp._src.support.devices import split_rows
+from jaxmdp._src.support.snapshot import current
+from jaxmdp._src.support.staging import progress_bar
+from jaxmdp._src.support.types import Input, pytree, static
+
+_TILE_ENTRIES = 2**25
+"""Bounds the workspace: the most values that one tile computes."""
+_TILE_WORK = 2**31
+"""Keeps a tile to about a second, so that an eager sweep can show progress and be interrupted."""
+_PASSES_PER_SEARCH = 512
+"""A sweep of an MDP without policies searches for one at each γ, and those share little."""
+
+
+def sweep(
+    model: Model,
+    gammas: Input,
+    policies: Input = None,
+    *,
+    of: Callable[..., PyTree] = values,
+    mesh: Mesh | None = None,
+) -> PyTree:
+    """`of(model, gamma, policy)` for every policy and γ, with axes (policy, γ, those of `of`).
+
+    The policy axis is left out if there are no `policies`, or just one without a batch axis. The
+    gammas of each policy share their work. A `mesh` splits the grid over its devices.
+
+    >>> import jaxmdp as jm
+    >>> jm.sweep(jm.MRP([[1.0]], [1]), [0, 0.5, 0.75]).tolist()
+    [[1.0], [2.0], [4.0]]
+    """
+    check_model(model)
+    gammas = as_floats(gammas, "gammas")
+    if gammas.ndim != 1:
+        raise ValueError(f"gammas must be a list of numbers, not of shape {gammas.shape}.")
+    require(
+        (gammas >= 0) & (gammas <= 1),
+        lambda i: f"gammas[{i}] is {gammas[i]}, but gamma must be between 0 and 1.",
+        gammas,
+    )
+    near_one = is_traced(gammas) or bool((1 - gammas < DELICATE).any())
+    has_policy_axis = False
+    if policies is not None:
+        policies = _read_policies(policies, model)
+        has_policy_axis = _is_batch(policies, model)
+        policies = policies if has_policy_axis else policies[None]
+    example = jax.tree.map(
+        lambda stack: jax.ShapeDtypeStruct(stack.shape[1:], jnp.result_type(stack)), policies
+    )
+    of = current(of, _member, model, Discount(0.5, 0.5, near_one), example)  # type: ignore[arg-type]
+    grid = _Grid(model, Discount(gammas, 1 - gammas, near_one), policies, of, mesh, has_policy_axis)
+
+    results, failed = _compute(grid)
+    if not is_traced(grid, results) and np.asarray(failed).any():
+        _explain(grid, *np.argwhere(np.asarray(failed))[0])
+    return results
+
+
+def _read_policies(policies: Input, model: Model) -> Any:
+    if isinstance(policies, jax.Array):
+        return policies
+    array = as_array(policies, "policies")
+    two_axes = ".S" if _is_batch(array, model) else "SA"
+    ordered = aligned(policies, "policies", model.labels, "S", two_axes, ".SA")
+    return array if ordered is policies else as_array(ordered, "policies")
+
+
+def _is_batch(policies: Any, model: Model) -> bool:
+    are_actions = is_integer(policies) and policies.shape[1:] == (model.num_states,)
+    return are_actions or policies.ndim > 2
+
+
+@pytree
+class _Grid:
+    model: Model
+    discounts: Discount
+    policies: Any
+    of: Callable[..., PyTree] = static()
+    mesh: Mesh | None = static()
+    has_policy_axis: bool = static()
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return 1 if self.policies is None else len(self.policies), len(self.discounts.given)
+
+    @property
+    def tile_shape(self) -> tuple[int, int]:
+        kernel, devices = self.model.kernel, 1 if self.mesh is None else self.mesh.size
+        most = _TILE_ENTRIES // kernel.shape[0]
+        if self.policies is None and self.model.has_actions:
+            most = min(most, devices * _TILE_WORK // (_PASSES_PER_SEARCH * kernel.size))
+        gammas = even_parts(self.shape[1], most)[1]
+        members = min(_TILE_ENTRIES // math.prod(kernel.shape), _TILE_WORK // kernel.size)
+        return even_parts(self.shape[0], devices * max(1, members // max(gammas, 1)))[1], gammas
+
+
+def _call(of: Callable[..., PyTree], model: Model, gamma: Any, policy: Any) -> PyTree:
+    return of(model, gamma) if policy is None else of(model, gamma, policy)
+
+
+def _member(
+    of: Callable[..., PyTree], model: Model, discount: Discount, policy: Any
+) -> tuple[PyTree, Array]:
+    with remembering(discount):
+        result = _call(of, model, discount.given, policy)
+    return result, jnp.array([looks_poisoned(leaf) for leaf in jax.tree.leaves(result)]).any()
+
+
+def _compute(grid: _Grid) -> tuple[PyTree, Array]:
+    """The results, and the members that seem to have failed."""
+    shapes = _whole.eval_shape(grid)
+    for leaf in jax.tree.leaves(shapes):
+        check_fits(
+            "A sweep",
+            leaf.shape,
+            leaf.dtype.itemsize,
+            "Sweep a summary, such as of=jaxmdp.expected_return.",
+        )
+    if grid.tile_shape == grid.shape:
+        return _whole(grid)
+    starts = (
+        range(0, count, size) for count, size in zip(grid.shape, grid.tile_shape, strict=True)
+    )
+    corners = np.array(list(itertools.product(*starts)), np.int32)
+    filled = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes)
+    if is_traced(grid) or is_staged():
+        return lax.scan(
+            lambda filled, corner: (_fill(grid, filled, corner), None), filled, corners
+        )[0]
+    grid = jax.tree.map(jnp.asarray, grid)
+    with progress_bar("sweep", len(corners), "tile") as bar:
+        for corner in corners:
+            filled = jax.block_until_ready(_fill_in_place(grid, filled, corner))
+            bar.update()
+    return filled
+
+
+def _tile(grid: _Grid, discounts: Discount, policies: Any) -> tuple[PyTree, Array]:
+    along_gammas = jax.vmap(partial(_member, grid.of), (None, 0, None))
+
+    def by_policy(policies: Any, shared: tuple[Model, Discount]) -> PyTree:
+        return jax.vmap(along_gammas, (None, None, 0))(*shared, policies)
+
+    def by_gamma(discounts: Discount, shared: tuple[Model, Any]) -> PyTree:
+        model, policies = shared
+        if grid.has_policy_axis:
+            return jax.vmap(along_gammas, (None, None, 0), out_axes=1)(model, discounts, policies)
+        return along_gammas(model, discounts, None if policies is None else policies[0])
+
+    if grid.has_policy_axis and (grid.mesh is None or len(policies) >= grid.mesh.size):
+        return split_rows(by_policy, policies, (grid.model, discounts), grid.mesh)
+    results = split_rows(by_gamma, discounts, (grid.model, policies), grid.mesh)
+    return (
+        jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), results) if grid.has_policy_axis else results
+    )
+
+
+@jax.jit
+def _whole(grid: _Grid) -> tuple[PyTree, Array]:
+    return _tile(grid, grid.discounts, grid.policies)
+
+
+def _fill(grid: _Grid, filled: PyTree, corner: Int[Any, "2"]) -> PyTree:
+    """Compute one tile. Slices are clamped, so the last one overlaps instead of being short."""
+
+    def part(tree: PyTree, axis: int) -> PyTree:
+        return jax.tree.map(
+            lambda leaf: lax.dynamic_slice_in_dim(leaf, corner[axis], grid.tile_shape[axis]), tree
+        )
+
+    def write(whole: Array, tile: Array) -> Array:
+        start = list(corner if grid.has_policy_axis else corner[1:])
+        return lax.dynamic_update_slice(
+            whole, tile, start + [jnp.int32(0)] * (tile.ndim - len(start))
+        )
+
+    return jax.tree.map(write, filled, _tile(grid, part(grid.discounts, 1), part(grid.policies, 0)))
+
+
+_fill_in_place = jax.jit(_fill, donate_argnames="filled")
+
+
+def _explain(grid: _Grid, *index: int) -> None:
+    """Run one member alone, so that it raises its own error."""
+    gamma = float(grid.discounts.given[index[-1]])
+    policy = (
+        None if grid.policies is None else grid.policies[index[0] if grid.has_policy_axis else 0]
+    )
+    try:
+        _call(grid.of, grid.model, gamma, policy)
+    except ValueError as error:
+        place = (
+            f"policies[{index[0]}] and " * grid.has_policy_axis + f"gammas[{index[-1]}] = {gamma}"
+        )
+        raise type(error)(f"At {place}: {error}") from None

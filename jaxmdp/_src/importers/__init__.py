@@ -1,0 +1,1 @@
+"""Models from Gymnasium environments and from tables of transitions."""

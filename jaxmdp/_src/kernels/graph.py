@@ -1,0 +1,107 @@
+"""Which states can reach which. Only whether a probability is positive matters here."""
+
+from collections.abc import Callable
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Int, Shaped
+
+from jaxmdp._src.kernels.kernel import Chain, Kernel
+from jaxmdp._src.support.arrays import take
+from jaxmdp._src.support.types import ActionMask, StateMask
+
+
+def fixed_point(step: Callable[[Array], Array], start: Shaped[Array, "..."]) -> Array:
+    """Apply a monotone `step` until nothing changes."""
+
+    def advance(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        following = step(state[0])
+        return following, (following != state[0]).any()
+
+    return lax.while_loop(lambda state: state[1], advance, (start, jnp.bool_(True)))[0]
+
+
+def best_successor(kernel: Kernel, scores: Int[Array, "S"]) -> Int[Array, "S A"]:
+    """The highest of the non-negative `scores` that each state and action can move to."""
+    return kernel.fold(
+        lambda p, there, _: jnp.where(p > 0, there, 0), scores, scores[:, None], "max"
+    )
+
+
+def can_enter(kernel: Kernel, targets: StateMask) -> ActionMask:
+    return kernel.expect(targets.astype(float)) > 0
+
+
+def reachable(chain: Chain, sources: StateMask) -> StateMask:
+    """The states that the chain can visit from `sources`, these included."""
+    return fixed_point(lambda seen: seen | (chain.push(seen.astype(float)) > 0), sources)
+
+
+def repeatable(kernel: Kernel, allowed: ActionMask, wanted: ActionMask) -> StateMask:
+    """The states with a `wanted` action, if `allowed` ones can go on taking such for ever."""
+
+    def narrow(usable: ActionMask) -> ActionMask:
+        def widen(able: StateMask) -> StateMask:
+            return able | (usable & can_enter(kernel, able)).any(axis=1)
+
+        able = fixed_point(widen, (usable & wanted).any(axis=1))
+        return usable & ~can_enter(kernel, ~able)
+
+    return (fixed_point(narrow, allowed) & wanted).any(axis=1)
+
+
+def class_roots(chain: Chain) -> StateMask:
+    """The highest-numbered state of each recurrent class.
+
+    A state is one if it is the highest that it can reach, and so it is for every state it reaches.
+    """
+    num_states = chain.kernel.shape[0]
+    states = jnp.arange(num_states, dtype=jnp.int32)
+
+    def search(order: Int[Array, "S"], _: None) -> tuple[Array, Array]:
+        best = best_reachable(chain, order)
+        return jnp.argsort(-best).astype(jnp.int32), best
+
+    # The second search is for the state whose own highest is the lowest.
+    highest, lowest = lax.scan(search, states, length=2)[1]
+    lowest_of_highest = highest[lowest]
+    return (highest == states) & (lowest_of_highest == states)
+
+
+def recurrent_states(chain: Chain) -> StateMask:
+    """The states that the chain, once there, returns to for ever."""
+    return classes_of(chain, class_roots(chain))
+
+
+def classes_of(chain: Chain, roots: StateMask) -> StateMask:
+    """`reachable` from the `class_roots`. Ever longer jumps down a class cross it in few steps."""
+    num_states = len(roots)
+    states = jnp.arange(num_states, dtype=jnp.int32)
+    depths = chain.kernel.fold(
+        lambda p, there, here: jnp.where((p > 0) & (there != here), num_states - there, 0),
+        states,
+        states[:, None],
+        "max",
+    )
+    depth = jnp.where(chain.weights > 0, depths, 0).max(axis=1)
+
+    def jump(_: Array, state: tuple[StateMask, Array]) -> tuple[StateMask, Array]:
+        seen, landings = state
+        return seen.at[landings].max(seen), take(landings, landings)
+
+    lowest_successors = jnp.where(depth > 0, num_states - depth, states)
+    passed, _ = lax.fori_loop(0, num_states.bit_length(), jump, (roots, lowest_successors))
+    return reachable(chain, passed)
+
+
+def best_reachable(chain: Chain, order: Int[Array, "S"]) -> Int[Array, "S"]:
+    """For each state, the state it can reach that comes last in `order`."""
+
+    def look_further(ranks: Int[Array, "S"]) -> Int[Array, "S"]:
+        ahead = jnp.where(chain.weights > 0, best_successor(chain.kernel, ranks), 0).max(axis=1)
+        ranks = jnp.maximum(ranks, ahead)
+        # What my best state reaches, I reach: this crosses a long path in few steps.
+        return take(ranks, take(order, ranks))
+
+    ranks = jnp.zeros_like(order).at[order].set(jnp.arange(len(order), dtype=order.dtype))
+    return take(order, fixed_point(look_further, ranks))

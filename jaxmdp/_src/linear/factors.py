@@ -1,0 +1,126 @@
+"""LU factors of I − γP: from LAPACK, or without subtraction for a chain that lives too long."""
+
+from dataclasses import replace
+
+import jax.numpy as jnp
+from jax import lax
+from jax.scipy.linalg import solve_triangular
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float
+
+from jaxmdp._src.support.arrays import matmul
+from jaxmdp._src.support.batch import even_parts
+from jaxmdp._src.support.types import Count, Flag, Matrix, PerState, pytree, static
+
+WORTH_FLOAT32 = 256
+"""From this many states, float32 factors save more than their corrections cost."""
+
+
+def panels(num_states: int) -> tuple[int, int]:
+    """The number and the width of the panels in which a matrix is eliminated."""
+    return even_parts(num_states, min(max(24, num_states // 16), 128))
+
+
+def with_leaks(moves: Matrix, leaks: PerState, size: int) -> Float[Array, "N N+1"]:
+    """[γP, leaks], padded to `size` with states that end at once."""
+    padding = (0, size - len(leaks))
+    leaks = jnp.pad(leaks, padding, constant_values=1)
+    return jnp.concatenate([jnp.pad(moves, padding), leaks[:, None]], axis=1)
+
+
+@pytree
+class Factors:
+    """They serve the transpose too."""
+
+    packed: Float[Array, "S*S"]
+    """The LU factors of the tilted transpose, by column. XLA would copy a matrix at each branch."""
+    is_set: Flag
+    is_exact: bool = static(default=False)
+    """Whether they were found without subtraction, so that their solutions need no check."""
+    low: Float[Array, "S*S"] | None = None
+    """What float32 leaves of float64 factors, while a caller without float64 holds them."""
+
+    @classmethod
+    def of(cls, matrix: Matrix, dtype: DTypeLike = float) -> "Factors":
+        """They are not set if LAPACK swapped rows, which takes a matrix all but singular."""
+        # The transpose is already in LAPACK's layout, and has a dominant diagonal.
+        factors, swaps, _ = lax.linalg.lu((matrix * _tilt(len(matrix))[None]).astype(dtype).T)
+        return cls(factors.T.ravel(), (swaps == jnp.arange(len(swaps), dtype=swaps.dtype)).all())
+
+    @classmethod
+    def without_subtraction(cls, moves: Matrix, leaks: PerState) -> "Factors":
+        """The algorithm of `elimination.py` in panels, so that matrix products do the work."""
+        num_states = len(leaks)
+        count, width = panels(num_states)
+        table = with_leaks(moves, leaks, count * width)
+        table = lax.fori_loop(0, count, lambda k, t: _clear_panel(t, k * width, width), table)
+        factors, tilt = -table[:num_states, :num_states], _tilt(num_states)[None]
+        factors *= jnp.where(jnp.tri(num_states, dtype=bool), tilt, tilt / tilt.T)
+        return cls(factors.ravel(), jnp.bool_(True), is_exact=True)
+
+    @classmethod
+    def blank(cls, num_states: int, *batch: int) -> "Factors":
+        dtype = jnp.float32 if num_states >= WORTH_FLOAT32 else jnp.float64
+        return cls(jnp.zeros((*batch, num_states**2), dtype), jnp.zeros(batch, bool))
+
+    def in_float32(self) -> "Factors":
+        if self.packed.dtype == jnp.float32:
+            return self
+        high = self.packed.astype(jnp.float32)
+        low = (self.packed - high.astype(jnp.float64)).astype(jnp.float32)
+        return replace(self, packed=high, low=low)
+
+    def restored(self) -> "Factors":
+        """The inverse of `in_float32`, to 48 bits."""
+        if self.low is None:
+            return self
+        return replace(self, packed=self.packed.astype(float) + self.low.astype(float), low=None)
+
+    def solve(self, rhs: PerState, transpose: bool) -> PerState:
+        factors, tilt = self.packed.reshape(len(rhs), len(rhs)).T, _tilt(len(rhs))
+        if transpose:
+            tilted = (tilt * rhs).astype(factors.dtype)
+            half = solve_triangular(factors, tilted, lower=True, unit_diagonal=True)
+            return solve_triangular(factors, half).astype(float)
+        half = solve_triangular(factors, rhs.astype(factors.dtype), trans=1)
+        whole = solve_triangular(factors, half, trans=1, lower=True, unit_diagonal=True)
+        return tilt * whole.astype(float)
+
+
+def _tilt(num_states: int) -> PerState:
+    """Scales for the columns, with which the diagonal wins every tie for the pivot."""
+    return 1 - 2.0**-30 * jnp.arange(num_states, dtype=float)
+
+
+def _clear_panel(table: Float[Array, "N N+1"], first: Count, width: int) -> Float[Array, "N N+1"]:
+    """Replace some rows and columns of [γP, leaks] by their factors, negated."""
+    place = jnp.arange(len(table) + 1) - first
+    down, across = place[:-1, None], place[None]
+    rows = lax.dynamic_slice_in_dim(table, first, width)
+    columns = lax.dynamic_slice_in_dim(table, first, width, axis=1)
+    ahead, below = jnp.where(across >= width, rows, 0), jnp.where(down >= width, columns, 0)
+    corner = _clear_corner(lax.dynamic_slice_in_dim(rows, first, width, axis=1), ahead.sum(axis=1))
+    eye, inside = jnp.eye(width), jnp.arange(width)
+    ahead = matmul(solve_triangular(-corner, eye, lower=True), ahead)
+    below = matmul(below, solve_triangular(-corner, eye, unit_diagonal=True))
+    # With an identity in each, one product also puts the panel's own factors in their places.
+    product = matmul(
+        jnp.where(down == inside[None], 1, below), jnp.where(across == inside[:, None], 1, ahead)
+    )
+    is_replaced = (jnp.minimum(down, across) >= 0) & (jnp.minimum(down, across) < width)
+    table = jnp.where(is_replaced, 0, table) + product
+    return lax.dynamic_update_slice(table, corner, (first, first))
+
+
+def _clear_corner(moves: Float[Array, "W W"], exits: Float[Array, "W"]) -> Float[Array, "W W"]:
+    down, across = jnp.arange(len(exits))[:, None], jnp.arange(len(exits) + 1)[None]
+
+    def clear(k: Count, table: Array) -> Array:
+        onward = jnp.where(across > k, table[k][None], 0)
+        pivot = onward.sum()
+        row = jnp.where(across > k, onward / pivot, jnp.where(across == k, -pivot, table))
+        column = jnp.where(down > k, table[:, k, None], 0)
+        return jnp.where(down == k, row, table + column * (onward / pivot))
+
+    table = jnp.concatenate([moves, exits[:, None]], axis=1)
+    return lax.fori_loop(0, len(exits), clear, table)[:, :-1]

@@ -1,0 +1,7 @@
+"""Models, policies and γ as users give them, and the checks on them."""
+
+from jaxmdp._src.model.gamma import read_gamma
+from jaxmdp._src.model.process import MDP, MRP, Model
+from jaxmdp._src.model.storage import Sparse
+
+__all__ = ["MDP", "MRP", "Model", "Sparse", "read_gamma"]

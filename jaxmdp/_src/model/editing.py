@@ -1,0 +1,116 @@
+"""Changing some of a model's arguments and keeping the rest."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxmdp._src.kernels import Storage
+from jaxmdp._src.model.alignment import check_one_order
+from jaxmdp._src.model.labels import Labels
+from jaxmdp._src.model.parts import Parts, Reader, uniform_start
+from jaxmdp._src.model.storage import TransitionRewards, read_labelled
+from jaxmdp._src.support.arrays import is_staged, is_traced, namespace, to_host
+from jaxmdp._src.support.checks import poison, require
+from jaxmdp._src.support.types import Input
+
+ARRAYS = "transitions", "rewards", "initial", "terminal", "action_mask"
+"""The arguments of a constructor that hold arrays."""
+
+
+def edit(
+    old: Parts, labels: Labels, action_axis: int | None, changes: Mapping[str, Input]
+) -> tuple[Parts, Labels]:
+    """New parts, checked as a constructor would. New rewards alone cost no pass over P."""
+    are_traced = changes and all(isinstance(new, jax.core.Tracer) for new in changes.values())
+    if not are_traced or is_staged():
+        return _edit(old, labels, action_axis, changes)
+    # Under a bare `grad` or `vmap`, dozens of checks would each be dispatched alone.
+    new = _edit_at_once(old, labels, action_axis, dict(changes))
+    return new._replace(kernel=new.kernel or old.kernel), labels
+
+
+@jax.jit(static_argnames=("labels", "action_axis"))
+def _edit_at_once(
+    old: Parts, labels: Labels, action_axis: int | None, changes: dict[str, Input]
+) -> Parts:
+    new = _edit(old, labels, action_axis, changes)[0]
+    return new._replace(kernel=None) if new.kernel is old.kernel else new  # type: ignore[arg-type]
+
+
+def _edit(
+    old: Parts, labels: Labels, action_axis: int | None, changes: Mapping[str, Input]
+) -> tuple[Parts, Labels]:
+    is_settled = not changes.keys() & {"transitions", "terminal"}
+    host: Parts = to_host(old._replace(kernel=None) if is_settled else old)  # type: ignore[arg-type]
+    kernel = old.kernel if is_settled else host.kernel
+    if "transitions" in changes:
+        kernel, labels = read_labelled(changes["transitions"], action_axis, labels, changes)
+    else:
+        labels = labels.edited(kernel.shape, changes)
+    check_one_order(labels, {name: changes[name] for name in ARRAYS if name in changes})
+
+    if "rewards" in changes:
+        rewards = changes["rewards"]
+    elif old.payoffs is None:
+        rewards = host.rewards[:, 0] if action_axis is None else host.rewards
+    else:
+        rewards = _kept_payoffs(host, old.kernel, kernel, "transitions" in changes)
+    new = Reader(kernel, action_axis, labels, is_settled).read(
+        rewards,
+        changes.get("initial", host.initial),
+        changes.get("terminal", host.terminal > 0),
+        changes.get("action_mask", host.legal > 0),
+    )
+
+    if "initial" not in changes:
+        new = new._replace(has_default_start=old.has_default_start)
+        if "terminal" in changes:
+            default = uniform_start(new.terminal > 0).astype(new.initial.dtype)
+            new = new._replace(initial=jnp.where(old.has_default_start > 0, default, new.initial))
+    valid = jnp.isfinite(old.rewards).all() if is_traced(old.rewards) else _still_valid(host)
+    if changes.keys() & {"terminal", "action_mask"} and not changes.keys() >= {
+        "transitions",
+        "rewards",
+    }:
+        valid &= _revives_nothing(host, new, labels)
+    return new._replace(rewards=poison(new.rewards, valid)), labels
+
+
+def _still_valid(old: Parts) -> Any:
+    return require(
+        np.isfinite(np.asarray(old.rewards)).all(),
+        lambda: (
+            "This model came from bad input to a constructor under jit, so it cannot be edited."
+        ),
+    )
+
+
+def _kept_payoffs(old: Parts, was: Storage, now: Storage, has_moved: bool) -> TransitionRewards:
+    if has_moved and not (was.is_dense and now.is_dense):
+        raise ValueError(
+            "This model has a reward for each of its transitions, so new sparse transitions "
+            "need new rewards too. Pass both."
+        )
+
+    def unpaid_at_ends(table: Any) -> Any:
+        # A terminal state now loops, and a reward for that loop was never meant to be paid.
+        ends = old.terminal[:, None, None] > 0
+        return namespace(old).where(ends, 0, table) if table.ndim == 3 else table
+
+    return TransitionRewards(jax.tree.map(unpaid_at_ends, old.payoffs))
+
+
+def _revives_nothing(old: Parts, new: Parts, labels: Labels) -> Any:
+    def played(parts: Parts) -> Any:
+        return (to_host(parts.legal) > 0) & (to_host(parts.terminal) == 0)[:, None]
+
+    return require(
+        played(old) | ~played(new),
+        lambda s, _: (
+            f"The model did not keep the rows of {labels.state(s)} that were terminal or masked. "
+            "To bring them back, pass transitions and rewards too."
+        ),
+    )

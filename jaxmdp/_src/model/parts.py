@@ -1,0 +1,293 @@
+"""Checking a model's parts against each other, and putting them in one standard form."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxmdp._src.kernels import Dense, Storage, Table
+from jaxmdp._src.model.alignment import aligned, is_pandas
+from jaxmdp._src.model.labels import Labels
+from jaxmdp._src.model.storage import (
+    Sparse,
+    TransitionRewards,
+    aligned_entries,
+    is_scipy,
+    read_payoffs,
+)
+from jaxmdp._src.support.arrays import (
+    as_array,
+    as_floats,
+    default_float,
+    is_integer,
+    is_traced,
+    namespace,
+    sum_rows,
+    to_device,
+    to_host,
+)
+from jaxmdp._src.support.checks import check_shape, poison, require, sum_tolerance
+from jaxmdp._src.support.types import Input, PerAction, PerState, Scalar
+
+
+class Parts(NamedTuple):
+    """The arrays of a model. Masks are floats, so that `jax.grad` accepts a whole dense model."""
+
+    kernel: Storage
+    rewards: PerAction
+    """Expected rewards: 0 where masked or terminal, and all NaN if traced input was bad."""
+    payoffs: Any
+    """The reward of each transition, where the model gave one."""
+    initial: PerState
+    terminal: PerState
+    legal: PerAction
+    has_default_start: Scalar
+    dead_ends: PerState
+    """1 in a state whose every reward is −inf. Its `rewards` are held as 0."""
+
+
+@dataclass(frozen=True)
+class Reader:
+    kernel: Storage
+    action_axis: int | None
+    labels: Labels
+    is_settled: bool = False
+    """Whether the kernel comes from a model, so that its rows need no second pass."""
+
+    def read(self, rewards: Input, initial: Input, terminal: Input, action_mask: Input) -> Parts:
+        is_terminal, terminal_ok = self._terminal(terminal)
+        start, initial_ok = uniform_start(is_terminal), True
+        if initial is not None:
+            start, initial_ok = read_distribution(initial, "initial", len(start), self.labels)
+        with np.errstate(invalid="ignore", over="ignore"):
+            kernel, given_totals, sound = self._rows(is_terminal)
+            totals = as_array(constant(given_totals), "transitions")
+            expected, payoffs = self._rewards(rewards, totals, is_terminal)
+        legal, mask_ok = self._legal(action_mask, expected, is_terminal)
+        xp = namespace(expected, legal, is_terminal)
+        expected = xp.where(legal & (expected != -np.inf), expected, 0)
+        rows_ok = self._check_rows(totals, sound, is_terminal, legal)
+        valid = (
+            terminal_ok
+            & initial_ok
+            & mask_ok
+            & rows_ok
+            & self._check_rewards(expected, is_terminal)
+        )
+        expected = poison(xp.where(is_terminal[:, None], 0, expected), valid)
+        if is_traced(given_totals):
+            # A bad row was replaced, which would leave it a plausible gradient of zero.
+            tie = (jnp.nan_to_num(given_totals) - jnp.nan_to_num(totals)).sum()
+            tie *= jnp.where(valid, 0, jnp.nan).astype(tie.dtype)
+            expected, start = expected + tie, start + tie
+        flags = is_terminal, legal, np.array(initial is None), np.zeros(len(start), bool)
+        masks: list[Any] = [flag.astype(default_float()) for flag in flags]
+        return to_device(Parts(kernel, expected, payoffs, start, *masks))
+
+    def _place(self, state: int, action: int) -> str:
+        place = self.labels.state(state)
+        return place if self.action_axis is None else f"{place}, {self.labels.action(action)}"
+
+    def _terminal(self, terminal: Input) -> tuple[Any, Any]:
+        num_states = self.kernel.shape[0]
+        if terminal is None:
+            return np.zeros(num_states, bool), True
+        given = as_array(
+            sorted(terminal) if isinstance(terminal, set | frozenset) else terminal, "terminal"
+        )
+        if given.dtype == bool:
+            check_shape(given, "A terminal mask", (num_states,))
+            return (
+                aligned(terminal, "terminal", self.labels, "S") if is_pandas(terminal) else given
+            ), True
+        if is_pandas(terminal) and given.shape == (num_states,):
+            raise TypeError(
+                f"terminal is a Series of {given.dtype} with an entry for every state. If it is a "
+                "mask, make it boolean with .astype(bool). If it lists states, pass .tolist()."
+            )
+        if given.ndim > 1 or (given.size and not is_integer(given)):
+            raise TypeError(
+                "terminal must be a boolean mask or a list of state indices, "
+                f"not {given.dtype} of shape {given.shape}."
+            )
+        xp, indices = namespace(given), given.ravel().astype(int)
+        in_range = require(
+            (indices >= 0) & (indices < num_states),
+            lambda i: (
+                f"terminal lists state {indices[i]}, but states run from 0 to {num_states - 1}."
+            ),
+        )
+        counts = (
+            np.bincount(indices, minlength=num_states)
+            if xp is np
+            else xp.bincount(indices, length=num_states)
+        )
+        distinct = require(
+            counts <= 1,
+            lambda s: f"terminal lists state {s} more than once. If it is a mask, make it boolean.",
+        )
+        return counts > 0, in_range & distinct
+
+    def _rows(self, is_terminal: Any) -> tuple[Storage, Any, Any]:
+        """The settled kernel, the sums of the given rows, and which of those are distributions."""
+        if self.is_settled:
+            return self.kernel, np.ones(self.kernel.shape), np.ones(self.kernel.shape, bool)
+        given_totals, sound = (as_array(part, "transitions") for part in self.kernel.audit())
+        totals = as_array(constant(given_totals), "transitions")
+        sound = sound & (abs(totals - 1) <= sum_tolerance(self.kernel.width))
+        # The mask is left out of this: it depends on the rewards, which a vmap may be batching.
+        return self.kernel.settle(totals, sound & ~is_terminal[:, None]), given_totals, sound
+
+    def _rewards(self, rewards: Input, totals: Any, is_terminal: Any) -> tuple[Any, Any]:
+        num_states = self.kernel.shape[0]
+        if isinstance(rewards, TransitionRewards):
+            payoffs = rewards.payoffs
+        else:
+            rewards = aligned_entries(rewards, "rewards", self.labels, self.action_axis, "S", "SA")
+            is_sparse = is_scipy(rewards) or isinstance(rewards, Sparse)
+            given = rewards if is_sparse else as_floats(rewards, "rewards")
+            if not is_sparse and given.ndim < (2 if self.action_axis is None else 3):
+                shapes = [(num_states,), self.kernel.shape][: 1 if self.action_axis is None else 2]
+                hint = (
+                    "Rewards with two axes are (S, A), whatever action_axis is."
+                    if len(shapes) == given.ndim == 2
+                    else ""
+                )
+                check_shape(given, "rewards", *shapes, hint=hint)
+                return namespace(given).broadcast_to(
+                    given.reshape(num_states, -1), self.kernel.shape
+                ), None
+            payoffs = read_payoffs(given, to_host(self.kernel), self.action_axis)
+            # JAX may share a NumPy array's memory, which its owner can still change.
+            payoffs = jax.tree.map(lambda table: table.copy(), payoffs)
+        means = as_array(to_host(self.kernel).mean_reward(payoffs), "rewards")
+        xp = namespace(means, totals, is_terminal)
+        means = means / xp.where(totals > 0, totals, 1)
+        means = xp.where(is_terminal[:, None] & ~xp.isfinite(totals), 0, means)
+        if isinstance(self.kernel, Dense | Table):
+            table = payoffs[0] if isinstance(payoffs, tuple) else payoffs
+            means = xp.where((table == -np.inf).all(axis=-1), -np.inf, means)
+        return means, payoffs
+
+    def _legal(self, action_mask: Input, rewards: Any, is_terminal: Any) -> tuple[Any, Any]:
+        if self.action_axis is None:
+            return np.ones(self.kernel.shape, bool), require(
+                rewards != -np.inf,
+                lambda s, a: f"rewards must be finite, but it is -inf at {self.labels.state(s)}.",
+            )
+        action_mask = aligned(action_mask, "action_mask", self.labels, "SA")
+        legal, is_binary = read_flags(True if action_mask is None else action_mask, "action_mask")
+        if action_mask is not None:
+            check_shape(legal, "action_mask", self.kernel.shape)
+        legal = legal & (rewards != -np.inf)
+        stranded = sum_rows(legal) == 0
+        return legal | stranded[:, None], is_binary & require(
+            ~stranded | is_terminal,
+            lambda s: (
+                f"There is no legal action in {self.labels.state(s)}: action_mask or "
+                "rewards of -inf rule out every one. "
+                "Allow an action, or mark the state terminal."
+            ),
+        )
+
+    def _check_rows(self, totals: Any, sound: Any, is_terminal: Any, legal: Any) -> Any:
+        def complain(state: int, action: int) -> str:
+            fault = self._bad_entry(state, action)
+            if fault is None:
+                fault = f"sum to {totals[state, action]:.10g}, not 1. Divide the row by its sum"
+                if totals[state, action] == 0:
+                    fault += ", mark the state terminal" + (
+                        ", or mask the action" if self.action_axis is not None else ""
+                    )
+            return f"The transitions from {self._place(state, action)} {fault}."
+
+        if not is_traced(sound) and sound.all():
+            return True
+        return require(sound | is_terminal[:, None] | ~legal, complain, self.kernel)
+
+    def _bad_entry(self, state: int, action: int) -> str | None:
+        next_states, probabilities = self.kernel.row(state, action)
+        last = self.kernel.shape[0] - 1
+        for next_state, probability in zip(
+            next_states.tolist(), probabilities.tolist(), strict=True
+        ):
+            if probability and not 0 <= next_state <= last:
+                return f"lead to state {next_state}, but states run from 0 to {last}"
+            if not probability >= 0:
+                return (
+                    f"give next state {next_state} the probability {probability}. "
+                    "It must not be negative or NaN"
+                )
+        return None
+
+    def _check_rewards(self, rewards: Any, is_terminal: Any) -> Any:
+        dtype = default_float()
+        return require(
+            abs(rewards) <= float(np.finfo(dtype).max),
+            lambda s, a: (
+                f"rewards must be finite in {dtype}, but it is {rewards[s, a]} "
+                f"at {self._place(s, a)}."
+            ),
+            rewards,
+        ) & require(
+            ~is_terminal[:, None] | (rewards == 0),
+            lambda s, a: (
+                f"rewards is {rewards[s, a]:g} at {self._place(s, a)}, but that state is "
+                "terminal, so it pays nothing. To pay on arrival, put the reward on the "
+                "transitions into it and set its own to 0. "
+                "To pay at every step for ever, leave it out of terminal."
+            ),
+            rewards,
+        )
+
+
+def read_distribution(data: Input, name: str, num_states: int, labels: Labels) -> tuple[Any, Any]:
+    """A state or a distribution as a distribution, and whether it is a valid one."""
+    given = as_array(aligned(data, name, labels, "S"), name)
+    if given.ndim == 0 and is_integer(given):
+        return (given == np.arange(num_states)).astype(default_float()), require(
+            (given >= 0) & (given < num_states),
+            lambda: f"{name} is state {given}, but states run from 0 to {num_states - 1}.",
+        )
+    check_shape(given, name, (num_states,), hint="Give a distribution or an integer state.")
+    start = as_floats(given, name)
+    total = constant(start.sum())
+    valid = require(
+        start >= 0,
+        lambda s: (
+            f"{name} gives {labels.state(s)} the probability {start[s]}. "
+            "It must not be negative or NaN."
+        ),
+        start,
+    ) & require(
+        abs(total - 1) <= sum_tolerance(num_states),
+        lambda: f"{name} sums to {total:.10g}, not 1. Divide it by its sum.",
+    )
+    return start / total, valid
+
+
+def uniform_start(is_terminal: Any) -> Any:
+    """Uniform over the states that are not terminal, if there are any."""
+    weights = (~is_terminal | is_terminal.all()).astype(
+        default_float() if is_traced(is_terminal) else float
+    )
+    return weights / weights.sum()
+
+
+def read_flags(flags: Input, name: str) -> tuple[Any, Any]:
+    """Booleans, which may be written as 0 and 1, and whether they were."""
+    given = as_array(flags, name)
+    if given.dtype == bool:
+        return given, True
+    return given != 0, require(
+        (given == 0) | (given == 1),
+        lambda *index: f"{name} must hold booleans, but {name}{list(index)} is {given[index]}.",
+    )
+
+
+def constant(array: Any) -> Any:
+    """`array` without a derivative: renormalising must touch values only."""
+    return lax.stop_gradient(array) if is_traced(array) else array

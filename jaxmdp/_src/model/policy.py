@@ -1,0 +1,239 @@
+"""Policies: checking them against a model, and making them from logits or an occupancy."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxmdp._src.kernels.kernel import over_actions
+from jaxmdp._src.model.alignment import aligned, check_one_order
+from jaxmdp._src.model.labels import Labels
+from jaxmdp._src.model.parts import read_flags
+from jaxmdp._src.model.process import MDP, Model, check_model
+from jaxmdp._src.support.arrays import (
+    as_array,
+    as_floats,
+    default_float,
+    is_integer,
+    is_traced,
+    namespace,
+    sum_rows,
+)
+from jaxmdp._src.support.checks import check_shape, poison, require, sum_tolerance
+from jaxmdp._src.support.types import ActionMask, Flag, Input, PerAction, Policy
+
+_WORTH_A_SECOND_PROGRAM = 2**23
+"""From this many transitions, a concrete one-hot policy is run as actions, which skips the rest."""
+
+
+def read_policy(model: Model, policy: Input, horizon: int | None = None) -> tuple[Any, bool]:
+    """The policy as floats (S, A) or integers (S,), and whether it has a time axis before those.
+
+    Its values are checked now if they are concrete.
+    """
+    if not model.has_actions:
+        if policy is not None:
+            raise TypeError("An MRP has no actions, so it takes no policy.")
+        return None, False
+    if policy is None:
+        raise TypeError("An MDP needs a policy: probabilities (S, A) or integer actions (S,).")
+    array = as_array(policy, "policy")
+    are_actions, is_timed = _interpret(array, model.kernel.shape, horizon)
+    ordered = aligned(
+        policy, "policy", model.labels, "." * is_timed + ("S" if are_actions else "SA")
+    )
+    if ordered is not policy:
+        array = as_array(ordered, "policy")
+    if not are_actions:
+        array = as_floats(array, "policy")
+    if not is_traced(array, model.parts.terminal):
+        _check_rows(model, array, is_timed)
+        if not is_traced(model.parts.legal):
+            _check_mask(model, array, is_timed)
+        if model.kernel.size >= _WORTH_A_SECOND_PROGRAM and not are_actions and _is_one_hot(array):
+            array = array.argmax(axis=-1)
+    return array, is_timed
+
+
+def _is_one_hot(policy: Any) -> bool:
+    return bool((np.count_nonzero(policy, axis=-1) == 1).all())
+
+
+def _interpret(policy: Any, shape: tuple[int, int], horizon: int | None) -> tuple[bool, bool]:
+    """Whether `policy` holds actions rather than probabilities, and whether it depends on time."""
+    num_states = shape[0]
+    if is_integer(policy) and policy.shape == (horizon, num_states):
+        if policy.shape == shape and not is_traced(policy) and (policy.sum(axis=1) == 1).all():
+            raise ValueError(
+                f"An integer policy of shape {shape} could be probabilities or an action for each "
+                f"time and state. Give floats: {shape} for the first, "
+                f"{(horizon, *shape)} for the second."
+            )
+        return True, True
+    if policy.shape == (num_states,):
+        if not is_integer(policy):
+            raise TypeError(
+                f"A policy of shape {policy.shape} must hold integer actions, not {policy.dtype}. "
+                f"Probabilities have shape {shape}."
+            )
+        return True, False
+    timed = [] if horizon is None else [(horizon, *shape)]
+    hint = f"Integer actions have shape {(num_states,)}. For many policies, use sweep or vmap."
+    check_shape(policy, "policy", shape, *timed, hint=hint)
+    return False, policy.ndim == 3
+
+
+def _place(model: Model, index: tuple[int, ...], is_timed: bool) -> str:
+    state = model.labels.state(index[is_timed])
+    return f"{state} at time {index[0]}" if is_timed else state
+
+
+def _check_rows(model: Model, policy: Any, is_timed: bool = False) -> Any:
+    xp = namespace(policy, model.parts.terminal)
+    ignored, num_actions = xp.asarray(model.parts.terminal) > 0, model.num_actions
+    if is_integer(policy):
+        return require(
+            ignored | ((policy >= 0) & (policy < num_actions)),
+            lambda *i: (
+                f"policy takes action {policy[i]} in {_place(model, i, is_timed)}, "
+                f"but actions run from 0 to {num_actions - 1}."
+            ),
+        )
+    totals, is_distribution = _row_totals(policy)
+
+    def complain(*row: int) -> str:
+        place = _place(model, row, is_timed)
+        if (policy[row] >= 0).all():
+            return (
+                f"policy sums to {totals[row]:.10g} in {place}, not 1. Divide the row by its sum, "
+                "or use jaxmdp.softmax_policy for logits."
+            )
+        action = int((policy[row] >= 0).argmin())
+        return (
+            f"policy gives {model.labels.action(action)} in {place} the probability "
+            f"{policy[row][action]}. It must not be negative or NaN."
+        )
+
+    return require(ignored | is_distribution, complain)
+
+
+def _row_totals(policy: Any) -> tuple[Any, Any]:
+    """The sum of each row, and whether the row is a distribution."""
+    if is_traced(policy):
+        totals = over_actions("sum", jnp.positive, policy)
+        lowest = -over_actions("max", jnp.negative, policy)
+    else:
+        totals, lowest = sum_rows(policy), policy.min(axis=-1)
+    return totals, (lowest >= 0) & (abs(totals - 1) <= sum_tolerance(policy.shape[-1]))
+
+
+def _check_mask(model: Model, policy: Any, is_timed: bool = False) -> Any:
+    xp = namespace(policy, model.parts.terminal, model.parts.legal)
+    allowed = (xp.asarray(model.parts.legal) + xp.asarray(model.parts.terminal)[:, None]) > 0
+    taken = policy > 0
+    if is_integer(policy):
+        actions = np.arange(model.num_actions, dtype=np.int32).reshape((1,) * policy.ndim + (-1,))
+        taken = policy[..., None].astype(np.int32) == actions
+    return require(
+        allowed | ~taken,
+        lambda *i: (
+            f"policy takes {model.labels.action(i[-1])} in {_place(model, i, is_timed)}, which is "
+            "masked. Give it probability 0, as jaxmdp.softmax_policy does."
+        ),
+    )
+
+
+def standardize(model: Model, policy: Policy | None) -> tuple[Policy, Flag]:
+    """Under `jit`: a policy that is safe to compute with, and whether the given one was valid."""
+    if policy is None:
+        return jnp.zeros(model.num_states, jnp.int32), jnp.bool_(True)
+    if is_integer(policy):
+        valid = _check_rows(model, policy) & _check_mask(model, policy)
+        return jnp.clip(policy.astype(jnp.int32), 0, model.num_actions - 1), valid
+    policy, terminal = policy.astype(float), model.terminal
+    totals, is_distribution = _row_totals(jax.lax.stop_gradient(policy))
+    takes_masked = over_actions("max", lambda p, legal: (p > 0) & ~legal, policy, model.action_mask)
+    scales = jnp.where(terminal, 1, jnp.where(is_distribution, 1 / totals, jnp.nan))
+    policy = jnp.where(terminal[:, None], 1 / model.num_actions, policy * scales[:, None])
+    return policy, (terminal | is_distribution & ~takes_masked).all()
+
+
+def probabilities_of(model: Model, policy: Policy) -> PerAction:
+    """A standardized policy as an (S, A) table that is even at terminal states."""
+    if is_integer(policy):
+        policy = jax.nn.one_hot(policy, model.num_actions, dtype=float)
+    legal = model.action_mask
+    return jnp.where(model.terminal[:, None], even_over(legal), jnp.where(legal, policy, 0))
+
+
+def even_over(legal: ActionMask) -> PerAction:
+    weights = legal.astype(float)
+    return weights / weights.sum(axis=-1, keepdims=True)
+
+
+def softmax_policy(mdp: MDP, logits: Input) -> PerAction:
+    """π(a | s) ∝ exp(logits[s, a]) over the legal actions. Masked logits have no effect.
+
+    >>> import jaxmdp as jm
+    >>> mdp = jm.MDP([[[1.0]] * 3], [0], action_mask=[[True, True, False]])
+    >>> jm.softmax_policy(mdp, [[0, 0, 0]]).tolist()
+    [[0.5, 0.5, 0.0]]
+    """
+    check_model(mdp, needs_actions=True)
+    logits = as_floats(aligned(logits, "logits", mdp.labels, "SA"), "logits")
+    check_shape(logits, "logits", mdp.kernel.shape)
+    if not is_traced(logits, mdp.parts.legal):
+        largest = np.where(np.asarray(mdp.parts.legal) > 0, logits, -np.inf).max(axis=1)
+        require(
+            abs(largest) <= np.finfo(default_float()).max,
+            lambda s: (
+                f"The largest legal entry of logits in {mdp.labels.state(s)} is {largest[s]}. "
+                "It must be finite."
+            ),
+        )
+    return _masked_softmax(logits, mdp.parts.legal)
+
+
+@jax.jit
+def _masked_softmax(logits: PerAction, legal: PerAction) -> PerAction:
+    # The outer select stops the infinite slope of a caller's log(0) from reaching the logits.
+    return jnp.where(legal > 0, jax.nn.softmax(jnp.where(legal > 0, logits, -jnp.inf), axis=1), 0)
+
+
+def policy_from_occupancy(occupancy: Input, *, action_mask: Input = None) -> PerAction:
+    """π(a | s) = ρ(s, a) / Σ_a ρ(s, a), and uniform over legal actions where s is never visited.
+
+    >>> policy_from_occupancy([[0.25, 0.75], [0, 0]]).tolist()
+    [[0.25, 0.75], [0.5, 0.5]]
+    """
+    check_one_order(Labels(), {"occupancy": occupancy, "action_mask": action_mask})
+    mass = as_floats(occupancy, "occupancy")
+    if mass.ndim != 2:
+        raise ValueError(f"occupancy must have shape (S, A), not {mass.shape}.")
+    legal, valid = read_flags(
+        np.ones(mass.shape, bool) if action_mask is None else action_mask, "action_mask"
+    )
+    check_shape(legal, "action_mask", mass.shape)
+    valid &= require(
+        (mass >= 0) & (mass < np.inf),
+        lambda s, a: (
+            f"occupancy is {mass[s, a]} at state {s}, action {a}. "
+            "It must be finite and not negative."
+        ),
+        mass,
+    )
+    valid &= require(
+        legal | (mass == 0),
+        lambda s, a: (
+            f"occupancy is {mass[s, a]} at state {s}, action {a}, which action_mask rules out."
+        ),
+        mass,
+    )
+    valid &= require(
+        legal.any(axis=1), lambda s: f"action_mask leaves no legal action in state {s}."
+    )
+    xp = namespace(mass, legal)
+    mass = xp.where(legal, mass, 0)
+    weights = xp.where(mass.sum(axis=1, keepdims=True) > 0, mass, legal.astype(mass.dtype))
+    return poison(jnp.asarray(weights / weights.sum(axis=1, keepdims=True), float), valid)

@@ -1,0 +1,322 @@
+"""Markov reward and decision processes."""
+
+from collections.abc import Hashable, Iterable
+from dataclasses import replace
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+from jaxtyping import PyTree
+
+from jaxmdp._src.kernels import Function, Split, Step, Storage
+from jaxmdp._src.model import sources
+from jaxmdp._src.model.alignment import aligned, check_one_order
+from jaxmdp._src.model.editing import ARRAYS, edit
+from jaxmdp._src.model.labels import Labels
+from jaxmdp._src.model.parts import Parts, Reader, read_distribution
+from jaxmdp._src.model.storage import (
+    Sparse,
+    TransitionRewards,
+    export_transitions,
+    is_scipy,
+    read_labelled,
+)
+from jaxmdp._src.support.arrays import as_array, cast_floats, default_float, is_traced
+from jaxmdp._src.support.summary import describe
+from jaxmdp._src.support.types import ActionMask, Flag, Input, PerAction, PerState, StateMask
+
+
+class Model:
+    """What `MRP` and `MDP` share. Inside, an MRP is an MDP with one action."""
+
+    has_actions: ClassVar[bool]
+    parts: Parts
+    labels: Labels
+
+    def __init_subclass__(cls) -> None:
+        # JAX rebuilds a model around stacked arrays or `in_axes`, which must skip the checks.
+        jax.tree_util.register_pytree_node(
+            cls,
+            lambda model: (model.parts, model.labels),
+            lambda labels, parts: cls.of(Parts(*parts), labels),
+        )
+
+    @classmethod
+    def of(cls, parts: Parts, labels: Labels) -> Self:
+        """A model of parts that are already checked."""
+        model = object.__new__(cls)
+        vars(model).update(parts=parts, labels=labels)
+        return model
+
+    def _build(
+        self, transitions: Input, action_axis: int | None, names: dict, *given: Input
+    ) -> None:
+        kernel, labels = read_labelled(transitions, action_axis, Labels(), names)
+        if action_axis == 0 and kernel.shape[0] == kernel.shape[1]:
+            labels = replace(labels, has_two_layouts=True)
+        check_one_order(labels, dict(zip(ARRAYS, (transitions, *given), strict=True)))
+        vars(self).update(parts=Reader(kernel, action_axis, labels).read(*given), labels=labels)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise AttributeError(f"A model cannot change. Use model.replace({name}=...) for a new one.")
+
+    @property
+    def kernel(self) -> Storage:
+        return self.parts.kernel
+
+    @property
+    def num_states(self) -> int:
+        return self.parts.rewards.shape[-2]
+
+    @property
+    def num_actions(self) -> int:
+        return self.parts.rewards.shape[-1]
+
+    @property
+    def transitions(self) -> Any:
+        """P[s, s'] or P[s, a, s'] as an array or a `Sparse`, with terminal states absorbing."""
+        return export_transitions(self.kernel, self.has_actions)
+
+    @property
+    def rewards(self) -> PerAction | PerState:
+        """The expected reward r[s] or r[s, a]. It is 0 for a masked action."""
+        return self.parts.rewards if self.has_actions else self.parts.rewards[..., 0]
+
+    @property
+    def initial(self) -> PerState:
+        return self.parts.initial
+
+    @property
+    def terminal(self) -> StateMask:
+        return self.parts.terminal.astype(bool)
+
+    @property
+    def action_mask(self) -> ActionMask:
+        return self.parts.legal.astype(bool)
+
+    @property
+    def state_labels(self) -> tuple[Hashable, ...] | None:
+        return self.labels.states
+
+    @property
+    def action_labels(self) -> tuple[Hashable, ...] | None:
+        return self.labels.actions
+
+    @property
+    def time_limit(self) -> int | None:
+        """The environment's limit on steps. Nothing applies it unless it is passed as `horizon`."""
+        return self.labels.time_limit
+
+    @property
+    def is_valid(self) -> Flag:
+        """False if it was built from bad input under a transform, where nothing can raise."""
+        return jnp.isfinite(self.parts.rewards).all()
+
+    def read_start(self, start: Input, name: str) -> tuple[PerState, Any]:
+        """A state or a distribution as a distribution, and whether it is a valid one."""
+        return read_distribution(start, name, self.num_states, self.labels)
+
+    def replace(self, **changes: Input) -> Self:
+        """A copy with some of the constructor's arguments changed, and checked as they would be.
+
+        Masked actions stay masked, even those that a reward of −inf masked. `action_axis` is 1
+        unless it is given again.
+
+        >>> import jaxmdp as jm
+        >>> jm.MRP([[1.0]], [1]).replace(rewards=[2]).rewards.tolist()
+        [2.0]
+        """
+        known = ["transitions", "rewards", "initial", "terminal", "state_labels"]
+        known += ["action_mask", "action_axis", "action_labels", "time_limit"] * self.has_actions
+        if unknown := sorted(changes.keys() - known):
+            raise TypeError(f"replace got {unknown[0]!r}, but it takes only {', '.join(known)}.")
+        check_model(self)
+        has_axes = "transitions" in changes or _is_per_transition(changes.get("rewards", 0))
+        if self.labels.has_two_layouts and has_axes and "action_axis" not in changes:
+            raise ValueError(
+                "This model was built with action_axis=0 and has as many actions as states, so "
+                "new arrays could be either way round. Pass action_axis again."
+            )
+        axis = _read_action_axis(changes.get("action_axis", 1)) if self.has_actions else None
+        return self.of(*edit(self.parts, self.labels, axis, changes))
+
+    def __repr__(self) -> str:
+        name, rewards = type(self).__name__, self.parts.rewards
+        if getattr(rewards, "ndim", 0) < 2:
+            return f"{name}({rewards!r}, ...)"
+        facts = [f"stacked {list(rewards.shape[:-2])}"] * (rewards.ndim > 2)
+        facts.append(f"{self.num_states:,} state{'s' * (self.num_states != 1)}")
+        facts += [f"{self.num_actions:,} action{'s' * (self.num_actions != 1)}"] * self.has_actions
+        storage = "function" if isinstance(self.kernel, Function) else "sparse"
+        facts.append("dense" if self.kernel.is_dense else f"{storage} of width {self.kernel.width}")
+        if not is_traced(self):
+            terminal, legal = np.asarray(self.parts.terminal), np.asarray(self.parts.legal)
+            counts = {"terminal": (terminal > 0).sum(), "masked": (legal == 0).sum()}
+            facts += [f"{count:,} {kind}" for kind, count in counts.items() if count]
+        facts += [f"time limit {self.time_limit}"] * (self.time_limit is not None)
+        return f"{name}({', '.join(facts)}; rewards {describe(self.rewards)})"
+
+
+class MRP(Model):
+    """A Markov reward process.
+
+    Args:
+        transitions: P[s, s'], as an array, a `Sparse` or a SciPy sparse matrix.
+        rewards: r[s], paid in the current state, or r[s, s'].
+        initial: a distribution or a state. By default, uniform over states that are not terminal.
+        terminal: a boolean mask or a list of states. They are absorbing and pay nothing.
+        state_labels: names for errors, tables and plots.
+
+    >>> MRP([[0.75, 0.25], [0.25, 0.75]], [1, 3])
+    MRP(2 states, dense; rewards [1, 3])
+    """
+
+    has_actions = False
+
+    def __init__(
+        self,
+        transitions: Input,
+        rewards: Input,
+        *,
+        initial: Input = None,
+        terminal: Input = None,
+        state_labels: Iterable[Hashable] | None = None,
+    ) -> None:
+        self._build(
+            transitions, None, {"state_labels": state_labels}, rewards, initial, terminal, None
+        )
+
+
+class MDP(Model):
+    """A Markov decision process.
+
+    Args:
+        transitions: P[s, a, s'], as an array, a `Sparse`, a SciPy sparse matrix of shape (S·A, S),
+            or a list with one such (S, S) matrix for each action.
+        rewards: r[s], r[s, a] or r[s, a, s']. A reward of −inf masks its action.
+        initial, terminal, state_labels: as for `MRP`.
+        action_mask: (S, A), True where an action is legal.
+        action_axis: 0 if transitions and three-axis rewards are indexed [a, s, s'].
+        action_labels: names for errors, tables and plots.
+        time_limit: kept for the caller to pass as `horizon`.
+
+    >>> MDP([[[1, 0], [0, 1]], [[1, 0], [0, 1]]], [[1, 2], [0, 3]])
+    MDP(2 states, 2 actions, dense; rewards [[1, 2], [0, 3]])
+    """
+
+    has_actions = True
+
+    def __init__(
+        self,
+        transitions: Input,
+        rewards: Input,
+        *,
+        initial: Input = None,
+        terminal: Input = None,
+        action_mask: Input = None,
+        action_axis: int = 1,
+        state_labels: Iterable[Hashable] | None = None,
+        action_labels: Iterable[Hashable] | None = None,
+        time_limit: int | None = None,
+    ) -> None:
+        labels = {
+            "state_labels": state_labels,
+            "action_labels": action_labels,
+            "time_limit": time_limit,
+        }
+        axis = _read_action_axis(action_axis)
+        self._build(transitions, axis, labels, rewards, initial, terminal, action_mask)
+
+    @classmethod
+    def from_function(
+        cls,
+        step: Step,
+        num_states: int,
+        num_actions: int,
+        num_outcomes: int,
+        *,
+        params: PyTree = None,
+        tabulate: bool | None = None,
+        **options: Input,
+    ) -> Self:
+        """A model of `step(params, state, action, outcome) -> next_state, probability, reward`.
+
+        `step` maps scalars to scalars in JAX, and the model is differentiable in `params`. It is
+        tabulated if it has at most 2²⁵ outcomes in all, and otherwise computed in blocks whenever
+        it is used; `tabulate` overrides that choice. `options` go to `MDP`.
+
+        >>> def step(slip, state, action, outcome):
+        ...     moved = (state + action * outcome) % 3
+        ...     return moved, jnp.where(outcome == 1, 1 - slip, slip), state == 2
+        >>> MDP.from_function(step, 3, 2, 2, params=0.1).num_states
+        3
+        """
+        kernel = sources.read_function(step, (num_states, num_actions, num_outcomes), params)
+        is_tabulated = sources.should_tabulate(kernel, tabulate)
+        model = cls(kernel, TransitionRewards(()), **options)
+        if not is_tabulated:
+            return model
+        table, payoffs = sources.tabulate(model.kernel)
+        return cls.of(model.parts._replace(kernel=table, payoffs=payoffs), model.labels)
+
+    @classmethod
+    def from_pairs(
+        cls, states: Input, actions: Input, transitions: Input, rewards: Input, **options: Input
+    ) -> Self:
+        """A sparse model from a list of L legal state-action pairs, as QuantEcon holds them.
+
+        `transitions` is an (L, S) array or SciPy matrix, and the rest have length L. Pairs that
+        are not listed are masked. `options` go to `MDP`.
+
+        >>> MDP.from_pairs([0, 0, 1], [0, 1, 0], [[0.5, 0.5], [0, 1], [0, 1]], [5, 10, -1])
+        MDP(2 states, 2 actions, sparse of width 2, 1 masked; rewards [[5, 10], [-1, 0]])
+        """
+        if options.get("state_labels") is not None:
+            options["state_labels"] = tuple(options["state_labels"])
+        labels = Labels(options.get("state_labels"))
+        rows = {"states": states, "actions": actions, "rewards": rewards}
+        check_one_order(labels, rows | {"transitions": transitions})
+        transitions = aligned(transitions, "transitions", labels, ".S")
+        return cls(*sources.read_pairs(states, actions, transitions, rewards), **options)
+
+
+def check_model(model: Model, *, needs_actions: bool = False) -> None:
+    if not isinstance(model, Model):
+        raise TypeError(
+            f"The model must be a jaxmdp.MRP or jaxmdp.MDP, not {type(model).__name__}."
+        )
+    if needs_actions and not model.has_actions:
+        raise TypeError("This needs an MDP, but the model is an MRP, which has no actions.")
+    if model.parts.rewards.ndim != 2:
+        raise ValueError("This model is a stack of several. Map over it with jax.vmap.")
+
+
+def in_default_float[M: "Model"](model: M) -> M:
+    """A model follows JAX's setting now, whatever that was when it was built."""
+    return (
+        model
+        if model.parts.rewards.dtype == default_float()
+        else cast_floats(model, default_float())
+    )
+
+
+def split_over(model: Model, mesh: Mesh | None) -> Model:
+    """A model for one call's solves, with the rows of its transitions spread over `mesh`."""
+    if mesh is None:
+        return model
+    kernel: Any = Split.of(model.kernel, mesh)
+    return model.of(model.parts._replace(kernel=kernel, payoffs=None), model.labels)
+
+
+def _is_per_transition(rewards: Input) -> bool:
+    return (
+        isinstance(rewards, Sparse) or is_scipy(rewards) or as_array(rewards, "rewards").ndim == 3
+    )
+
+
+def _read_action_axis(action_axis: int) -> int:
+    if action_axis not in (0, 1):
+        raise ValueError(f"action_axis must be 0 or 1, not {action_axis!r}.")
+    return action_axis

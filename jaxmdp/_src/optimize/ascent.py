@@ -1,0 +1,137 @@
+"""The compiled loop of `optimize_policy`."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import lax
+from jaxtyping import Array, Float, PyTree
+
+from jaxmdp._src.optimize import rprop
+from jaxmdp._src.optimize.landscape import Landscape, Point, Solved
+from jaxmdp._src.support.checks import poison
+from jaxmdp._src.support.types import Count, Flag, PerAction, pytree, static
+
+
+class Position(NamedTuple):
+    params: PyTree
+    optimizer_state: optax.OptState
+
+
+class Trace(NamedTuple):
+    """What each step saw before it moved. Time is the first axis."""
+
+    history: Float[Array, "*T"]
+    records: PyTree
+
+
+class _Course(NamedTuple):
+    """The solves of the last two steps, from which the next ones start."""
+
+    last: Solved
+    before: Solved
+
+    def predict(self) -> Solved:
+        return jax.tree.map(lambda last, before: 2 * last - before, *self)
+
+
+Carry = tuple[Position, _Course]
+"""All that one step hands to the next, so a run is the same wherever it pauses."""
+
+
+@pytree
+class Ascent:
+    landscape: Landscape
+    record: Callable[[PerAction], PyTree] | None
+    optimizer: optax.GradientTransformation | None = static()
+    natural: bool = static()
+
+    @jax.jit
+    def begin(self, params: PyTree) -> Position:
+        position = Position(params, self._optimizer().init(params))
+        return _typed_like(position, position)
+
+    @jax.jit(static_argnames="steps")
+    def run(self, position: Position, steps: int) -> tuple[Position, Trace]:
+        (position, _), trace = lax.scan(
+            lambda carry, _: self._step(carry), self.set_out(position), length=steps
+        )
+        return position, trace
+
+    def set_out(self, position: Position) -> Carry:
+        zeros = jnp.zeros(self.landscape.mdp.num_states)
+        return position, _Course((zeros, zeros), (zeros, zeros))
+
+    @jax.jit(static_argnames="length")
+    def advance(self, carry: Carry, length: int, count: Count) -> tuple[Carry, Trace]:
+        """`count` steps, in a trace padded to `length`, so that one program serves any run."""
+        policy = jax.ShapeDtypeStruct(self.landscape.mdp.kernel.shape, jnp.result_type(float))
+        blank = Trace(jnp.zeros(()), optax.tree.zeros_like(jax.eval_shape(self._record, policy)))
+
+        def step_or_rest(carry: Carry, index: Count) -> tuple[Carry, Trace]:
+            return lax.cond(index < count, self._step, lambda same: (same, blank), carry)
+
+        return lax.scan(step_or_rest, carry, jnp.arange(length))
+
+    def _step(self, carry: Carry) -> tuple[Carry, Trace]:
+        position, course = carry
+        params, state = position
+        point = self.landscape.at(params, course.predict())
+        # Optax minimises.
+        gradient = optax.tree.scale(-1, point.gradient)
+        updates, state = self._optimizer().update(
+            -point.advantages if self._follows_advantages else gradient,
+            state,
+            params,
+            value=-point.value,
+            grad=gradient,
+            value_fn=self.landscape.loss,
+        )
+        moved = _typed_like(Position(optax.apply_updates(params, updates), state), position)
+        # L-BFGS divides by changes in the gradient, which underflow once it has arrived.
+        is_spent = ~_is_finite(moved.params) & _is_flat(point)
+        params, state = optax.tree.where(is_spent, position, moved)
+        params = poison(params, _is_finite((point.value, point.gradient)))
+        carry = Position(params, state), _Course(point.solved, course.last)
+        return carry, Trace(point.value, self._record(point.policy))
+
+    @property
+    def _follows_advantages(self) -> bool:
+        """The default needs only the gradient's signs, which advantages give without underflow."""
+        return self.natural or (self.optimizer is None and self.landscape.logits_of is None)
+
+    def _optimizer(self) -> optax.GradientTransformationExtraArgs:
+        if self.optimizer is not None:
+            chosen = self.optimizer
+        elif self.landscape.logits_of is None:
+            chosen = rprop.for_logits(self.landscape.mdp.action_mask)
+        else:
+            chosen = rprop.for_any_params()
+        return optax.with_extra_args_support(chosen)
+
+    def _record(self, policy: PerAction) -> PyTree:
+        return None if self.record is None else self.record(policy)
+
+
+def _is_finite(tree: PyTree) -> Flag:
+    return jnp.array([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)]).all()
+
+
+def _is_flat(point: Point) -> Flag:
+    """Whether the gradient is below the objective's rounding, or too small to be squared."""
+    limits = jnp.finfo(point.value.dtype)
+    rounding = jnp.maximum(limits.eps * jnp.abs(point.value), (limits.tiny / limits.eps) ** 0.5)
+    return optax.tree.norm(point.gradient, ord="inf") <= rounding
+
+
+def _typed_like(position: Position, model: Position) -> Position:
+    """A loop's state may not change dtype, and a weak one would compile the next stage again."""
+
+    def convert(leaf: Array, like: Array) -> Array:
+        dtype = jnp.asarray(like).dtype
+        is_key = jnp.issubdtype(dtype, jax.dtypes.prng_key)
+        return leaf if is_key else lax.convert_element_type(leaf, dtype)
+
+    return jax.tree.map(convert, position, model)

@@ -1,0 +1,1 @@
+"""Sampled episodes, and the returns of reward sequences."""

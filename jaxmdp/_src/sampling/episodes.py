@@ -1,0 +1,126 @@
+"""Running many episodes to their end, in blocks that stay in cache."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Int, PyTree, UInt32
+
+from jaxmdp._src.bellman.problem import Evaluator, Problem
+from jaxmdp._src.linear import Discount
+from jaxmdp._src.model import Model
+from jaxmdp._src.model.policy import probabilities_of
+from jaxmdp._src.sampling.simulation import Transition, key_seed, stepper
+from jaxmdp._src.support.arrays import is_integer, is_traced, take
+from jaxmdp._src.support.checks import ConvergenceError, has_failed
+from jaxmdp._src.support.types import (
+    Count,
+    Flag,
+    PerState,
+    Policy,
+    Scalar,
+    StateMask,
+    pytree,
+    static,
+)
+
+LANES = 2**16
+"""Episodes that are stepped together: enough to fill the cores, few enough to stay in cache."""
+TAIL = 1e-4
+"""The default horizon cuts off at most this many times the largest reward."""
+_LONGEST_EPISODE = 10**7
+
+
+class Moment(NamedTuple):
+    """Where a block of episodes stands."""
+
+    time: Count
+    weight: Scalar
+    """γ to the power of `time`."""
+    states: Int[Array, "N"]
+    all_ended: Flag
+
+
+type Tally = Callable[[PyTree, Moment, Transition], PyTree]
+"""Adds one step of every episode to some running totals."""
+
+
+@pytree
+class Episodes:
+    """Everything that sampling needs, as the argument of a float64 routine."""
+
+    seed: UInt32[Array, "2"]
+    model: Model
+    discount: Discount
+    policy: Policy
+    ends: StateMask
+    valid: Flag
+    count: int = static()
+    horizon: int | None = static()
+    is_timed: bool = static()
+
+    @classmethod
+    def of(
+        cls, key: Array, problem: Problem, evaluator: Evaluator, count: int, valid: Flag
+    ) -> "Episodes":
+        model, policy, horizon = problem.model, evaluator.policy, problem.horizon
+        ends = model.terminal | evaluator.system.excluded if horizon is None else model.terminal
+        policy = policy if is_integer(policy) else probabilities_of(model, policy)
+        arrays = key_seed(key), model, evaluator.discount, policy, ends, valid
+        return cls(*arrays, count, horizon, problem.is_timed)
+
+    def runner(self, tally: Tally) -> Callable[[Array, Array, PyTree], tuple[PyTree, Moment]]:
+        """(key, start states, totals) -> the totals after every step, and the last moment."""
+        step, may_end = stepper(self.model, self.policy, self.is_timed), self.ends.any()
+        limit = _LONGEST_EPISODE if self.horizon is None else self.horizon
+
+        def unfinished(carry: tuple[PyTree, Moment]) -> Flag:
+            return self.valid & ~self.is_done(carry[1]) & (carry[1].time < limit)
+
+        def run(key: Array, states: Int[Array, "N"], totals: PyTree) -> tuple[PyTree, Moment]:
+            def advance(carry: tuple[PyTree, Moment]) -> tuple[PyTree, Moment]:
+                totals, now = carry
+                transition = step(key, now.time, now.states)
+                states = transition.next_states
+                ended = lax.cond(may_end, lambda: take(self.ends, states).all(), lambda: may_end)
+                later = Moment(now.time + 1, now.weight * self.discount.gamma, states, ended)
+                return tally(totals, now, transition), later
+
+            start = Moment(jnp.int32(0), jnp.ones(()), states, jnp.bool_(False))
+            return lax.while_loop(unfinished, advance, (totals, start))
+
+        return run
+
+    def is_done(self, now: Moment) -> Flag:
+        if self.horizon is not None:
+            return now.all_ended | (now.time >= self.horizon)
+        return now.all_ended | (now.weight <= TAIL * self.discount.complement)
+
+
+def round_lanes(count: int) -> int:
+    """At least `count` lanes. XLA does not vectorise a loop that its threads share unevenly."""
+    return count if count < 1024 else count + -count % 128
+
+
+def check_length(problem: Problem) -> None:
+    complement = problem.discount.complement
+    if problem.horizon is not None or is_traced(complement, problem.model.parts.terminal):
+        return
+    if 0 < complement < 2e-6 and not problem.model.terminal.any():
+        raise _too_long()
+
+
+def verify(problem: Problem, result: Array, visits_from: PerState | None = None) -> None:
+    """Raise if `result` is concrete and NaN."""
+    if not has_failed(result):
+        return
+    if problem.horizon is None and problem.discount.near_one and problem.model.is_valid:
+        raise problem.endless_failure(visits_from) or _too_long()
+    raise problem.failure()
+
+
+def _too_long() -> ConvergenceError:
+    return ConvergenceError(
+        f"Episodes would run past {_LONGEST_EPISODE:,} steps. Pass a horizon, or use jaxmdp.values."
+    )

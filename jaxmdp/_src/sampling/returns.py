@@ -1,0 +1,187 @@
+"""Returns of reward sequences. Time is the first axis."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Float
+
+from jaxmdp._src.bellman.stopping import read_positive
+from jaxmdp._src.linear import Discount
+from jaxmdp._src.model import read_gamma
+from jaxmdp._src.model.parts import read_flags
+from jaxmdp._src.support.arrays import as_array, as_floats, default_float, is_traced, namespace
+from jaxmdp._src.support.checks import check_shape, poison, require
+from jaxmdp._src.support.float64 import KeepDtype, with_float64_value
+from jaxmdp._src.support.types import Input, Scalar, pytree, static
+
+
+def returns(
+    rewards: Input,
+    gamma: Input,
+    *,
+    terminated: Input = None,
+    truncated: Input = None,
+    next_values: Input = None,
+    lam: Input = 1.0,
+) -> Float[Array, "T ..."]:
+    """G_t = r_t + γ ((1 − λ) v_t + λ G_(t+1)) for every t, where v_t is `next_values[t]`.
+
+    Args:
+        terminated: True where step t ends its episode, so that nothing follows r_t.
+        truncated: True where the episode is cut off after step t, so that v_t follows r_t.
+        next_values: the value of the state that step t reaches. It also follows the last step.
+        lam: λ. Below 1, it needs `next_values`.
+
+    >>> returns([1, 1, 1], 0.5).tolist()
+    [1.75, 1.5, 1.0]
+    """
+    steps = _read_steps(rewards, terminated, truncated, next_values)
+    lam = as_floats(lam, "lam")
+    check_shape(lam, "lam", ())
+    valid = steps.pop("valid") & require(
+        (lam >= 0) & (lam <= 1), lambda: f"lam must be between 0 and 1, not {lam}.", lam
+    )
+    if next_values is None:
+        valid &= require(lam == 1, lambda: "lam below 1 needs next_values to bootstrap from.", lam)
+    given = None if valid is True else valid
+    first, every = _returns(_Sequence(**steps), read_gamma(gamma), lam, given)
+    return _verified(first, every, steps)
+
+
+def discounted_return(rewards: Input, gamma: Input) -> Float[Array, "..."]:
+    """G_0 = Σ_t γ^t r_t, which is 0 for an empty sequence.
+
+    >>> float(discounted_return([0, 0, 0, 10], 0.5))
+    1.25
+    """
+    steps = {"rewards": _read_numbers(rewards, "rewards")}
+    sequence = _Sequence(**steps, keeps_all=False)  # type: ignore[arg-type]
+    first, _ = _returns(sequence, read_gamma(gamma), 1.0, None)
+    return _verified(first, first, steps)
+
+
+def truncation_horizon(gamma: Input, max_reward: Input, tol: Input) -> Any:
+    """The least H ≥ 1 with γ^H · max_reward / (1 − γ) ≤ tol. It is an `int` unless traced.
+
+    >>> truncation_horizon(0.5, 10, 1e-3), truncation_horizon(0.9, 10, 1e-3)
+    (15, 110)
+    """
+    discount, tol = read_gamma(gamma), read_positive(tol, "tol")
+    max_reward = as_floats(max_reward, "max_reward")
+    check_shape(max_reward, "max_reward", ())
+    gamma, complement = discount.given, discount.complement
+    valid = require(
+        (max_reward >= 0) & (max_reward < np.inf),
+        lambda: f"max_reward bounds |r|, so it must be finite and not negative, not {max_reward}.",
+        max_reward,
+    ) & require(
+        complement > 0,
+        lambda: "At gamma = 1 no horizon bounds what is cut off. Use gamma < 1.",
+        complement,
+    )
+    xp = namespace(discount, max_reward, tol)
+
+    def suffices(horizon: Any) -> Any:
+        return gamma**horizon * max_reward / complement <= tol
+
+    with np.errstate(divide="ignore", invalid="ignore"):
+        exact = (xp.log(tol) + xp.log(complement) - xp.log(max_reward)) / xp.log(gamma)
+    guess = xp.fmax(xp.ceil(exact), 1)
+    # The logarithms can round across a whole number.
+    horizon = xp.where(
+        (guess > 1) & suffices(guess - 1), guess - 1, xp.where(suffices(guess), guess, guess + 1)
+    )
+    if xp is np:
+        return int(horizon)
+    return poison(horizon.astype(int), valid & (gamma >= 0) & (tol > 0))
+
+
+@pytree
+class _Sequence:
+    rewards: Float[Array, "T ..."]
+    terminated: Bool[Array, "T ..."] | None = None
+    truncated: Bool[Array, "T ..."] | None = None
+    next_values: Float[Array, "T ..."] | None = None
+    keeps_all: bool = static(default=True)
+
+
+def _read_numbers(data: Input, name: str) -> Any:
+    array = data if isinstance(data, jax.Array) else as_array(data, name)
+    if array.ndim == 0:
+        raise ValueError(f"{name} must be a sequence with time as its first axis, not a scalar.")
+    return array if array.dtype == default_float() else array.astype(default_float())
+
+
+def _read_steps(
+    rewards: Input, terminated: Input, truncated: Input, next_values: Input
+) -> dict[str, Any]:
+    rewards = _read_numbers(rewards, "rewards")
+    steps = {"rewards": rewards, "valid": True}
+    for name, flags in (("terminated", terminated), ("truncated", truncated)):
+        if flags is not None:
+            steps[name], is_binary = read_flags(flags, name)
+            check_shape(steps[name], name, rewards.shape, rewards.shape[:1])
+            steps["valid"] &= is_binary
+    if next_values is not None:
+        steps["next_values"] = _read_numbers(next_values, "next_values")
+        check_shape(steps["next_values"], "next_values", rewards.shape)
+    elif truncated is not None:
+        steps["valid"] &= require(
+            ~steps["truncated"],
+            lambda t, *_: (
+                f"Step {t} is truncated, so its return needs next_values. "
+                "If nothing follows it, mark it terminated instead."
+            ),
+        )
+    return steps
+
+
+def _verified(first: Array, result: Array, steps: dict[str, Any]) -> Array:
+    """`result`, unless a NaN or an infinity was carried back to the `first` return."""
+    if is_traced(first) or np.isfinite(np.asarray(first)).all():
+        return result
+    for name in ("rewards", "next_values"):
+        array = np.asarray(steps.get(name, 0))
+        require(
+            np.isfinite(array),
+            lambda *i, name=name, array=array: (
+                f"{name} must be finite, but {name}{list(i)} is {array[i]}."
+            ),
+        )
+    raise ValueError(f"The returns overflow {first.dtype}. Scale the rewards down.")
+
+
+@jax.jit
+def _returns(sequence: _Sequence, discount: Discount, lam: Scalar, valid: Any) -> tuple[Array, Any]:
+    """G_0 and every G_t. A NaN γ spoils every step, so bad input needs no pass of its own."""
+    discount = poison(discount.checked(), True if valid is None else valid)
+    first, every = with_float64_value(_scan, KeepDtype(sequence), discount, jnp.asarray(lam, float))
+    return poison(first, discount.is_valid), every
+
+
+def _scan(narrow: KeepDtype, discount: Discount, lam: Scalar) -> tuple[Array, Array | None]:
+    sequence: _Sequence = narrow.arrays
+    gamma, rewards, next_values = discount.gamma, sequence.rewards, sequence.next_values
+
+    def back_up(later: Array, step: _Sequence) -> tuple[Array, Array | None]:
+        if step.next_values is not None:
+            # The value after a terminal step is never used, so it may hold anything.
+            value = (
+                step.next_values
+                if step.terminated is None
+                else jnp.where(step.terminated, 0, step.next_values)
+            )
+            trace = lam if step.truncated is None else jnp.where(step.truncated, 0, lam)
+            later = (1 - trace) * value.astype(float) + trace * later
+        weight = gamma if step.terminated is None else gamma * (~step.terminated).astype(float)
+        current = step.rewards.astype(float) + weight * later
+        return current, current.astype(rewards.dtype) if sequence.keeps_all else None
+
+    last = jnp.zeros(rewards.shape[1:])
+    if next_values is not None and len(rewards):
+        ended = False if sequence.terminated is None else sequence.terminated[-1]
+        last = jnp.where(ended, 0, next_values[-1]).astype(float)
+    return lax.scan(back_up, last, sequence, reverse=True)

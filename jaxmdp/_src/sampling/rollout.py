@@ -1,0 +1,78 @@
+"""Sampling one episode."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int, UInt32
+
+from jaxmdp._src.bellman.problem import Problem
+from jaxmdp._src.model import Model
+from jaxmdp._src.model.policy import probabilities_of
+from jaxmdp._src.sampling.simulation import draw_states, key_seed, read_key, seeded, stepper
+from jaxmdp._src.support.arrays import is_integer
+from jaxmdp._src.support.checks import check_count, poison
+from jaxmdp._src.support.derivatives import with_derivative
+from jaxmdp._src.support.float64 import in_float64
+from jaxmdp._src.support.summary import summarize
+from jaxmdp._src.support.types import Input
+
+
+class Rollout(NamedTuple):
+    states: Int[Array, "T"]
+    actions: Int[Array, "T"]
+    rewards: Float[Array, "T"]
+
+    def __repr__(self) -> str:
+        return summarize(self)
+
+
+def rollout(
+    key: Array, model: Model, policy: Input = None, *, horizon: int, start: Input = None
+) -> Rollout:
+    """One episode of `horizon` steps from `start`, a state or a distribution, or from `initial`.
+
+    It pays the reward of the transition taken where the model gave one. At a terminal state it
+    stays, with reward 0. For many episodes, `jax.vmap` over keys.
+
+    >>> import jaxmdp as jm
+    >>> chain = jm.MRP([[0, 1], [0, 1]], [5, 0], terminal=[1])
+    >>> jm.rollout(jax.random.key(0), chain, horizon=3).rewards.tolist()
+    [5.0, 0.0, 0.0]
+    """
+    problem = Problem.read(model, 0.0, policy, check_count(horizon, "horizon"))
+    initial, valid = (model.initial, True) if start is None else model.read_start(start, "start")
+    path = _rollout(read_key(key), problem, initial, valid)
+    problem.verified(path.rewards)
+    return path
+
+
+@jax.jit
+def _rollout(key: Array, problem: Problem, initial: Array, valid: Array) -> Rollout:
+    evaluator, model = problem.prepare(), problem.model
+    policy = evaluator.policy
+    if is_integer(policy):
+        policy = jnp.where(
+            model.terminal, model.action_mask.argmax(axis=1).astype(jnp.int32), policy
+        )
+    else:
+        policy = probabilities_of(model, policy)
+    prepared = Problem(model, evaluator.discount, policy, problem.horizon, problem.is_timed)
+    path = in_float64(_sample, key_seed(key), prepared, initial)
+    # The path has no derivative, but what it is paid follows the model's expected rewards.
+    rewards = with_derivative(path.rewards, model.parts.rewards[path.states, path.actions])
+    return poison(path._replace(rewards=rewards), evaluator.valid & valid)
+
+
+def _sample(seed: UInt32[Array, "2"], problem: Problem, initial: Array) -> Rollout:
+    start_key, key = jax.random.split(seeded(seed))
+    step = stepper(problem.model, problem.policy, problem.is_timed)
+
+    def advance(states: Array, time: Array) -> tuple[Array, Rollout]:
+        actions, rewards, next_states = step(key, time, states)
+        return next_states, Rollout(states[0], actions[0], rewards[0])
+
+    return lax.scan(
+        advance, draw_states(start_key, initial, 1), jnp.arange(problem.horizon, dtype=jnp.int32)
+    )[1]

@@ -1,0 +1,78 @@
+"""Stepping many episodes at once. It runs in float64, so both floats draw the same episodes."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.lax import optimization_barrier
+from jaxtyping import Array, Float, Int, UInt32
+
+from jaxmdp._src.kernels.categorical import Categorical
+from jaxmdp._src.model import Model
+from jaxmdp._src.support.arrays import is_integer, take
+from jaxmdp._src.support.types import PerState, Policy
+
+
+class Transition(NamedTuple):
+    actions: Int[Array, "N"]
+    rewards: Float[Array, "N"]
+    next_states: Int[Array, "N"]
+
+
+def read_key(key: Array) -> Array:
+    """A typed key, from either kind that JAX has."""
+    if isinstance(key, jax.Array) and jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
+        if key.shape == ():
+            return key
+    elif getattr(key, "shape", None) == (2,) and key.dtype == jnp.uint32:
+        return jax.random.wrap_key_data(key)
+    raise TypeError(
+        "key must be a single JAX random key, such as jax.random.key(0). For many, use jax.vmap."
+    )
+
+
+def key_seed(key: Array) -> UInt32[Array, "2"]:
+    """Plain integers that can cross into a float64 routine, where `seeded` makes a key of them."""
+    return jax.random.bits(key, (2,), jnp.uint32)
+
+
+def seeded(seed: UInt32[Array, "2"]) -> Array:
+    return jax.random.wrap_key_data(seed, impl="threefry2x32")
+
+
+def draw_states(key: Array, distribution: PerState, count: int) -> Int[Array, "N"]:
+    bits = jax.random.bits(key, (count,), jnp.uint32)
+    return Categorical.of_rows(distribution[None]).draw(bits, jnp.zeros(count, jnp.int32))
+
+
+def _bits(key: Array, count: int) -> UInt32[Array, "N"]:
+    """Threefry makes 64 bits at a time, and both halves are used."""
+    words = jax.random.bits(key, (-(-count // 2),), jnp.uint64)
+    return optimization_barrier(jnp.concatenate([words, words >> 32]).astype(jnp.uint32))[:count]
+
+
+def stepper(
+    model: Model, policy: Policy, is_timed: bool
+) -> Callable[[Array, Array, Array], Transition]:
+    """(key, time, states) -> one step of each episode."""
+    num_states, num_actions = model.kernel.shape
+    sample = model.kernel.sampler(model.parts.payoffs)
+    is_drawn = not is_integer(policy)
+    choices = Categorical.of_rows(policy.reshape(-1, num_actions)) if is_drawn else None
+
+    def step(key: Array, time: Array, states: Int[Array, "N"]) -> Transition:
+        rows = states + time * num_states if is_timed else states
+        if choices is not None:
+            actions = choices.draw(_bits(jax.random.fold_in(key, 2 * time + 1), len(rows)), rows)
+        else:
+            actions = take(policy.ravel(), rows) if num_actions > 1 else jnp.zeros_like(states)
+        bits = _bits(jax.random.fold_in(key, 2 * time), len(rows))
+        next_states, rewards = sample(bits, states, actions)
+        if rewards is None:
+            rewards = take(model.parts.rewards.ravel(), states * num_actions + actions)
+        else:
+            rewards = jnp.where(take(model.terminal, states), 0, rewards)
+        return Transition(actions, rewards, next_states)
+
+    return step

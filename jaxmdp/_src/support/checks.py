@@ -1,0 +1,98 @@
+"""The failure rule: concrete input raises, and traced input turns its batch member into NaN."""
+
+import math
+import operator
+from collections.abc import Callable, Collection
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, PyTree
+
+from jaxmdp._src.support.arrays import is_float, is_traced
+
+MAX_RESULT_BYTES = 2**34
+"""A request whose result alone is larger than this is refused before any work."""
+
+
+class ConvergenceError(ValueError):
+    """There is no finite answer, or it could not be found to the accuracy promised."""
+
+
+def require(
+    holds: Bool[Array, "..."] | Any, complaint: Callable[..., str], about: PyTree = None
+) -> Any:
+    """Raise `complaint(*index)` at the first False entry. If traced, return whether all hold.
+
+    Under a bare `grad`, comparing tracers gives concrete booleans, so say what they are `about`.
+    """
+    if is_traced(holds, about):
+        return jnp.all(holds)
+    holds = np.asarray(holds)
+    if not holds.all():
+        raise ValueError(complaint(*map(int, np.unravel_index(holds.argmin(), holds.shape))))
+    return True
+
+
+def poison(tree: PyTree, valid: Any) -> PyTree:
+    """Unless `valid`, turn floats into NaN, integers into −1 and booleans into False."""
+    if valid is True:
+        return tree
+
+    def spoil(leaf: Any) -> Array:
+        leaf = jnp.asarray(leaf)
+        if is_float(leaf):
+            # A product spoils the gradient too, where a select would leave a plausible zero.
+            # The sum is for a one-hot array, whose products XLA rewrites as selects.
+            factor = jnp.where(valid, 1, jnp.nan).astype(leaf.dtype)
+            return leaf * factor + (factor - 1)
+        return leaf & valid if leaf.dtype == bool else jnp.where(valid, leaf, -1)
+
+    return jax.tree.map(spoil, tree)
+
+
+def looks_poisoned(array: Array) -> Bool[Array, ""]:
+    is_signed = jnp.issubdtype(jnp.result_type(array), jnp.signedinteger)
+    return jnp.any(array == -1 if is_signed else jnp.isnan(array))
+
+
+def has_failed(result: Array) -> bool:
+    """Whether `result` is concrete and poisoned, so that its caller should raise."""
+    return not isinstance(result, jax.core.Tracer) and bool(np.isnan(np.asarray(result)).any())
+
+
+def sum_tolerance(terms: int) -> float:
+    """How far from 1 float32 rounding can take a sum of `terms` probabilities."""
+    return float(np.finfo(np.float32).eps) * (4 + math.sqrt(terms))
+
+
+def check_count(value: Any, name: str, minimum: int = 0) -> int:
+    """`value` as a Python integer. Counts set shapes, so they cannot be traced."""
+    if is_traced(value):
+        raise TypeError(f"{name} cannot be traced. Pass a Python integer, or mark it static.")
+    if isinstance(value, bool | float) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, not {value!r}.")
+    if value < minimum:
+        raise ValueError(f"{name} must be at least {minimum}, not {value}.")
+    return operator.index(value)
+
+
+def check_choice(value: str, name: str, choices: Collection[str]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
+
+
+def check_shape(array: Any, name: str, *shapes: tuple[int, ...], hint: str = "") -> None:
+    if array.shape not in shapes:
+        expected = " or ".join(map(str, dict.fromkeys(shapes)))
+        raise ValueError(f"{name} must have shape {expected}, not {array.shape}. {hint}".strip())
+
+
+def check_fits(what: str, shape: tuple[int, ...], itemsize: int, advice: str) -> None:
+    size = math.prod(shape) * itemsize
+    if size > MAX_RESULT_BYTES:
+        raise ValueError(
+            f"{what} of shape {shape} would take {size / 1e9:,.0f} GB, over the limit of "
+            f"{MAX_RESULT_BYTES / 1e9:.0f} GB. {advice}"
+        )

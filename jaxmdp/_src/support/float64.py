@@ -1,0 +1,165 @@
+"""Running a routine in float64, whatever JAX's setting.
+
+A solve near γ = 1 loses a factor 1 / (1 − γ) of its digits, more than float32 can spare.
+`jax.enable_x64` does not survive a caller's `jit` or `vmap`, so the routine hides inside a
+primitive, which is traced only when it is lowered. By then every `vmap` has been applied and the
+platform is known, so the routine can also choose an algorithm for its whole batch.
+"""
+
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import Primitive
+from jax.interpreters import batching, mlir
+from jaxtyping import Array, PyTree
+
+from jaxmdp._src.support import mappings
+from jaxmdp._src.support.arrays import cast_floats, default_float, is_float
+from jaxmdp._src.support.batch import Batch, map_range
+from jaxmdp._src.support.derivatives import with_derivative
+from jaxmdp._src.support.types import pytree
+
+_LARGE_ARRAY = 4096
+
+
+class Routine(Protocol):
+    """Maps a batch to results that have its leading axes. It is hashed, like a static argument."""
+
+    def __call__(self, batch: Batch, *, on_cpu: bool) -> PyTree: ...
+
+
+@pytree
+class KeepDtype:
+    """Arrays that enter a routine as they are, without a float64 copy."""
+
+    arrays: PyTree
+
+
+def float64_primitive(name: str) -> Primitive:
+    """A primitive that runs a `Routine` in float64. It has no derivative rules."""
+    primitive = Primitive(name)
+    primitive.multiple_results = True
+
+    def result_types(*leaves: Any, depth: int, results: tuple, **_: Any) -> list:
+        sizes = Batch.of(leaves, depth).sizes
+        return [jax.core.ShapedArray(sizes + shape, dtype) for shape, dtype in results]
+
+    def add_batch_axis(leaves: list[Array], axes: list, *, depth: int, **params: Any) -> tuple:
+        results = primitive.bind(*with_batch_axis(leaves, axes), depth=depth + 1, **params)
+        return results, [0] * len(results)
+
+    def lower(context: Any, *leaves: Any, on_cpu: bool, **params: Any) -> Any:
+        if on_cpu:
+            mappings.watch.make_room()
+        with jax.enable_x64():
+            run = mlir.lower_fun(partial(_run, on_cpu=on_cpu), multiple_results=True)
+            return run(context, *leaves, **params)
+
+    def run_eagerly(*leaves: Array, **params: Any) -> list[Array]:
+        with jax.disable_jit(False):
+            return jax.jit(partial(primitive.bind, **params))(*leaves)
+
+    primitive.def_impl(run_eagerly)
+    primitive.def_abstract_eval(result_types)
+    batching.primitive_batchers[primitive] = add_batch_axis
+    mlir.register_lowering(primitive, partial(lower, on_cpu=False))
+    mlir.register_lowering(primitive, partial(lower, on_cpu=True), platform="cpu")
+    return primitive
+
+
+def with_batch_axis(leaves: list[Array], axes: list[int | None]) -> list[Array]:
+    return [
+        jnp.expand_dims(leaf, 0) if axis is None else jnp.moveaxis(leaf, axis, 0)
+        for leaf, axis in zip(leaves, axes, strict=True)
+    ]
+
+
+def types_of(results: PyTree) -> tuple:
+    return tuple((leaf.shape, np.dtype(leaf.dtype)) for leaf in jax.tree.leaves(results))
+
+
+def bind[T](primitive: Primitive, routine: Routine, arguments: PyTree, like: T) -> T:
+    """Apply a `float64_primitive`. One member's results have the shapes and dtypes of `like`."""
+    leaves, structure = jax.tree.flatten(arguments)
+    outputs = primitive.bind(
+        *map(jnp.asarray, leaves),
+        routine=routine,
+        structure=structure,
+        depth=0,
+        results=types_of(like),
+    )
+    return jax.tree.unflatten(jax.tree.structure(like), outputs)
+
+
+def in_float64[T](function: Callable[..., T], *arguments: PyTree, chunk: int | None = None) -> T:
+    """`function(*arguments)` in float64, rounded to the default float, with no derivative.
+
+    `function` must not close over arrays. Under `vmap` a CPU runs `chunk` members at a time.
+    """
+    arguments = lax.stop_gradient(cast_floats(arguments, default_float()))
+    dtype = default_float()
+    with jax.enable_x64():
+        shapes = jax.eval_shape(lambda arguments: _jitted(function)(*_widen(arguments)), arguments)
+    like = jax.tree.map(
+        lambda leaf: jax.ShapeDtypeStruct(leaf.shape, dtype if is_float(leaf) else leaf.dtype),
+        shapes,
+    )
+    return bind(_routine_p, _memberwise(function, chunk), arguments, like)
+
+
+def with_float64_value[T](function: Callable[..., T], *arguments: PyTree) -> T:
+    """`function(*arguments)` in float64, with derivatives in the default float."""
+    plain = function(*arguments)
+    if default_float() == np.float64:
+        return plain
+    return with_derivative(in_float64(function, *arguments), plain)
+
+
+def _widen(tree: PyTree) -> PyTree:
+    return jax.tree.map(
+        lambda node: node if isinstance(node, KeepDtype) else cast_floats(node, np.float64),
+        tree,
+        is_leaf=lambda node: isinstance(node, KeepDtype),
+    )
+
+
+def _run(
+    *leaves: Array, routine: Routine, structure: Any, depth: int, results: tuple, on_cpu: bool
+) -> list[Array]:
+    # XLA would otherwise spend seconds folding a model that the caller's `jit` closed over.
+    guarded = [lax.optimization_barrier(x) if x.size > _LARGE_ARRAY else x for x in leaves]
+    batch = Batch.of(_widen(structure.unflatten(guarded)), depth)
+    if not len(batch):
+        return [jnp.zeros(batch.sizes + shape, dtype) for shape, dtype in results]
+    outputs = jax.tree.leaves(routine(batch, on_cpu=on_cpu))
+    return [output.astype(dtype) for output, (_, dtype) in zip(outputs, results, strict=True)]
+
+
+@cache
+def _jitted[T](function: Callable[..., T]) -> Callable[..., T]:
+    """One `jit` for each function, so that finding its shapes and lowering it share a trace."""
+    return jax.jit(function)
+
+
+@cache
+def _memberwise(function: Callable[..., PyTree], chunk: int | None) -> Routine:
+    def routine(batch: Batch, *, on_cpu: bool) -> PyTree:
+        def run(arguments: PyTree) -> PyTree:
+            return _jitted(function)(*arguments)
+
+        if chunk is None or not on_cpu or len(batch) <= chunk:
+            return batch.vmap(run)
+        return batch.map_groups(
+            lambda group: map_range(lambda member: run(group[member]), len(group), chunk),
+            within=range(len(batch.sizes)),
+        )
+
+    return routine
+
+
+_routine_p = float64_primitive("float64_routine")

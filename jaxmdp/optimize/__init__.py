@@ -1,1 +1,0 @@
-"""Objectives of the occupancy, policy gradient, and constraints."""
