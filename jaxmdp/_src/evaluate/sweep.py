@@ -15,7 +15,7 @@ from jaxtyping import Array, Int, PyTree
 
 from jaxmdp._src.evaluate.values import values
 from jaxmdp._src.linear import Discount
-from jaxmdp._src.linear.discount import DELICATE
+from jaxmdp._src.linear.tuning import NEAR_ONE
 from jaxmdp._src.model import Model
 from jaxmdp._src.model.alignment import aligned
 from jaxmdp._src.model.gamma import remembering
@@ -62,7 +62,7 @@ def sweep(
         lambda i: f"gammas[{i}] is {gammas[i]}, but gamma must be between 0 and 1.",
         gammas,
     )
-    near_one = is_traced(gammas) or bool((1 - gammas < DELICATE).any())
+    near_one = is_traced(gammas) or bool((1 - gammas < NEAR_ONE).any())
     has_policy_axis = False
     if policies is not None:
         policies = _read_policies(policies, model)
@@ -72,7 +72,7 @@ def sweep(
         lambda stack: jax.ShapeDtypeStruct(stack.shape[1:], jnp.result_type(stack)), policies
     )
     of = current(of, _member, model, Discount(0.5, 0.5, near_one), example)  # type: ignore[arg-type]
-    grid = _Grid(model, Discount(gammas, 1 - gammas, near_one), policies, of, mesh, has_policy_axis)
+    grid = _Grid(model, Discount.of(gammas), policies, of, mesh, has_policy_axis)
 
     results, failed = _compute(grid)
     if not is_traced(grid, results) and np.asarray(failed).any():

@@ -55,6 +55,6 @@ def accumulate(
 
     That is a small share of the values' `rounding`, so a total often needs only a few digits.
     """
-    neglected = jnp.where(system.discount.is_delicate, 0, _NEGLIGIBLE * rounding)
+    neglected = jnp.where(system.discount.is_near_one, 0, _NEGLIGIBLE * rounding)
     total = partial(solve, system, slack=neglected * system.discount.complement, factors=factors)
     return lax.map(total, jnp.stack(amounts)), neglected

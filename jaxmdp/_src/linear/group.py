@@ -169,7 +169,7 @@ class Group:
     def _solve_surely(self, index: Count, start: PerState) -> tuple[PerState, Factors | None]:
         equation, factors = self.member(index), None
         # Next to γ = 1, backups may have shifted it by far more than the solution's size.
-        start = jnp.where(~equation.discount.is_delicate & jnp.isfinite(start).all(), start, 0)
+        start = jnp.where(~equation.discount.is_near_one & jnp.isfinite(start).all(), start, 0)
         if not self.is_factorable:
             return solve_iteratively(equation, start, on_cpu=self.on_cpu), None
         if self.num_states < WORTH_ITERATING:

@@ -130,8 +130,8 @@ class Equation:
         """The plain residual, unless γ is so near 1 that its terms cancel."""
         if not self.discount.near_one:
             return self.plain_residual(x)
-        is_delicate = any_in_batch(self.discount.is_delicate)
-        return lax.cond(is_delicate, self.regrouped_residual, self.plain_residual, x)
+        is_near_one = any_in_batch(self.discount.is_near_one)
+        return lax.cond(is_near_one, self.regrouped_residual, self.plain_residual, x)
 
     def goal(self, size: Scalar) -> Scalar:
         """The residual at which an iteration stops, for a solution whose norm is `size`."""

@@ -5,7 +5,6 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 
 from jaxmdp._src.linear import Discount
-from jaxmdp._src.linear.discount import DELICATE
 from jaxmdp._src.support.arrays import as_floats, is_traced
 from jaxmdp._src.support.types import Input
 
@@ -24,11 +23,11 @@ def read_gamma(gamma: Input) -> Discount:
                 "For several gammas use jaxmdp.sweep or jax.vmap."
             )
         if is_traced(gamma):
-            return Discount(gamma, 1 - gamma)
+            return Discount.of(gamma)
     gamma = float(gamma)
     if not 0 <= gamma <= 1:
         raise ValueError(f"gamma must be between 0 and 1, not {gamma}.")
-    return Discount(gamma, 1 - gamma, near_one=1 - gamma < DELICATE)  # type: ignore[arg-type]
+    return Discount.of(gamma)
 
 
 @contextmanager

@@ -31,7 +31,7 @@ def try_iterating(equation: Equation, start: PerState) -> tuple[PerState, Flag]:
     """One round, about as dear on a CPU as a dense LU, and whether its result is certified."""
     length = max(4, len(start) ** 3 // (_LU_PER_STEP * equation.chain.kernel.size))
     size = jnp.maximum(equation.norm(start), equation.norm(equation.rhs) / 2)
-    is_futile = equation.discount.is_delicate & (equation.slack == 0) | equation.discount.is_one
+    is_futile = equation.discount.is_near_one & (equation.slack == 0) | equation.discount.is_one
     wanted = jnp.where(is_futile, jnp.inf, equation.goal(size) / 2)
     residual = equation.plain_residual(start)
     x = start + correct(equation, residual, wanted, jnp.int32(length), _band(equation))[0]

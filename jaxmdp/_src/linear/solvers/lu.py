@@ -6,9 +6,9 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxmdp._src.linear.cancellation import unless_cancelled
-from jaxmdp._src.linear.discount import DELICATE
 from jaxmdp._src.linear.factors import Factors
 from jaxmdp._src.linear.system import ROUNDING, Equation, moves_and_leaks
+from jaxmdp._src.linear.tuning import NEAR_ONE
 from jaxmdp._src.support.arrays import max_norm
 from jaxmdp._src.support.batch import any_in_batch
 from jaxmdp._src.support.types import Flag, Matrix, PerState, Scalar
@@ -42,7 +42,7 @@ def solve_directly(
         lifetime = max_norm(factors.solve(jnp.ones_like(solution), False))
         is_enough = ROUNDING * equation.norm(solution) < equation.slack
         is_enough &= equation.discount.complement >= _SLACK_REACH
-        is_sure = factors.is_set & ((lifetime * DELICATE <= 1) | is_enough)
+        is_sure = factors.is_set & ((lifetime * NEAR_ONE <= 1) | is_enough)
         return any_in_batch(~is_sure & ~equation.is_hopeless)
 
     def without_subtraction() -> PerState:
@@ -53,7 +53,7 @@ def solve_directly(
         )
 
     return lax.cond(
-        lax.cond(any_in_batch(equation.discount.is_delicate), is_in_doubt, lambda: False),
+        lax.cond(any_in_batch(equation.discount.is_near_one), is_in_doubt, lambda: False),
         without_subtraction,
         lambda: solution,
     )

@@ -6,10 +6,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxmdp._src.kernels import Dense
-from jaxmdp._src.linear.discount import DELICATE
 from jaxmdp._src.linear.group import Attempt, Group, Solved
 from jaxmdp._src.linear.solvers import arnoldi
 from jaxmdp._src.linear.solvers.series import sum_series
+from jaxmdp._src.linear.tuning import NEAR_ONE
 from jaxmdp._src.support.types import PerState
 
 _WORTH_A_FULL_BASIS = 40
@@ -53,7 +53,7 @@ def _sweep_in_basis(group: Group) -> Attempt:
         return arnoldi.solve_in_basis(basis, group.member, group.count)
 
     if is_long and group.on_cpu and (rhs_varies or limit < group.num_states):
-        could_pass = ~attempt[1] & (complements >= DELICATE)
+        could_pass = ~attempt[1] & (complements >= NEAR_ONE)
         return lax.cond(
             could_pass.sum() >= _WORTH_A_FULL_BASIS // 2, in_complete_basis, lambda: attempt
         )
