@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import jaxmdp as jm
+from jaxmdp._src.support.summary import result
 
 STATES, ACTIONS, GAMMAS = ["young", "007", "old"], ["wait", "cut"], [0.1, 0.5, 0.9]
 
@@ -113,6 +114,26 @@ def test_rollouts(forest):
     batch = jax.tree.map(lambda part: np.stack([part, part[::-1]]), path)
     assert jm.to_frame(forest, batch, axes=["episode", "time"]).loc[(1, 0), "states"] == "007"
     assert list(jm.to_frame(jm.examples.mars_rover(), path)) == ["states", "rewards"]
+
+
+def test_a_result_documents_its_fields_and_loses_none_by_mistake(forest):
+    @result(gain="S")
+    class Study(NamedTuple):
+        """A study.
+
+        Attributes:
+            gain: the reward
+                per step.
+            share: its axes were not declared.
+        """
+
+        gain: np.ndarray
+        share: np.ndarray
+
+    assert Study.gain.__doc__ == "the reward per step."
+    assert repr(Study(counting(2), 1)) == "Study\n  gain: [0, 1]\n  share: 1"
+    with pytest.raises(ValueError, match="another field has"):
+        jm.to_frame(forest, Study(counting(3), counting(3, 2)))
 
 
 def test_any_named_tuple(forest):

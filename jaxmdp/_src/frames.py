@@ -181,18 +181,9 @@ def _named_arrays(model: Model, result: Any) -> dict[str, np.ndarray]:
 
 
 def _declared_endings(result: Any) -> dict[str, tuple[str, ...]]:
-    """From jaxtyping annotations, which tell a history of length S from values. Shapes cannot."""
-    declared = {
-        name: tuple(getattr(annotation, "__value__", annotation).dim_str.split())
-        for name, annotation in getattr(type(result), "__annotations__", {}).items()
-        if hasattr(getattr(annotation, "__value__", annotation), "dim_str")
-    }
-    return {
-        name: ending
-        for name, axes in declared.items()
-        for ending in _ENDINGS
-        if ending in (axes[-2:], axes[-1:])
-    }
+    """The fields to show, if the result says: no shape tells a history of length S from values."""
+    declared = getattr(result, "_axes", {}) if isinstance(result, tuple) else {}
+    return {name: tuple(axes.split()) for name, axes in declared.items() if axes is not None}
 
 
 def _fits(model: Model, field: _Field) -> bool:

@@ -34,8 +34,7 @@ BAD_VALUES = [
     ({"transitions": changed(P, (2, 1), 0)}, "sum to 0.*terminal.*mask"),
     ({"rewards": changed(R, (0, 1), np.nan)}, "nan at state 0, action 1"),
     ({"rewards": changed(R, (0, 1), np.inf)}, "inf at state 0, action 1"),
-    ({"rewards": changed(R, 1, -np.inf)}, "no legal action in state 1"),
-    ({"action_mask": changed(np.ones((3, 2), bool), 2, False)}, "no legal action in state 2"),
+    ({"action_mask": changed(np.ones((3, 2), bool), 2, False)}, "state 2.*terminal.*-inf"),
     ({"action_mask": np.full((3, 2), 2)}, "booleans"),
     ({"terminal": np.array([1])}, "state 1.*terminal.*on arrival.*leave it out"),
     ({"terminal": np.array([3])}, "lists state 3"),
@@ -185,6 +184,34 @@ def test_replace_checks_and_keeps():
         mdp.replace(gamma=0.9)
     with pytest.raises(AttributeError, match="replace"):
         mdp.rewards = R
+
+
+@pytest.mark.parametrize("form", FORMS.values())
+def test_a_state_whose_every_reward_is_minus_infinity_is_a_dead_end(form):
+    rewards = changed(R, (1, 0), -np.inf)
+    mdp = form(changed(P, 1, 0), rewards, action_mask=MASKED)
+    for model in mdp, mdp.replace(initial=0), mdp.replace(rewards=mdp.rewards):
+        assert model.dead_ends.tolist() == [False, True, False]
+        assert model.action_mask.tolist() == MASKED.tolist()
+        assert np.isneginf(model.rewards[1]).all()
+        assert model.is_valid
+        assert_close(model.kernel.expect(jnp.arange(3.0))[1], [1, 1])
+    with pytest.raises(ValueError, match="state 1, a dead end"):
+        mdp.replace(rewards=R)
+    assert not mdp.replace(rewards=R, transitions=P).may_have_dead_ends
+    assert not mdp.replace(terminal=[1]).may_have_dead_ends
+
+
+def test_dead_ends_of_chains_pairs_and_batches():
+    rewards = np.array([[1, -np.inf, 0], [1, 2, 3]])
+    chains = jax.vmap(lambda r: jm.MRP(P[:, 0], r))(rewards)
+    assert chains.rewards.tolist() == rewards.tolist()
+    with pytest.raises(ValueError, match="-inf at state 1"):
+        jm.MRP(P[:, 0], rewards[0], terminal=[1])
+    assert jm.MDP.from_pairs([0, 1], [0, 1], np.eye(2), [1, -np.inf]).dead_ends[1]
+    for mask in None, np.ones((2, 1), bool):
+        with pytest.raises(ValueError, match="no legal action in state 1"):
+            jm.MDP.from_pairs([0], [0], [[0, 1]], [1], action_mask=mask)
 
 
 def test_a_model_does_not_follow_later_changes_to_its_arrays():

@@ -13,10 +13,11 @@ from jaxmdp._src.support.arrays import default_float, is_float
 from jaxmdp._src.support.checks import ConvergenceError, has_failed, poison
 from jaxmdp._src.support.derivatives import undifferentiable_at
 from jaxmdp._src.support.float64 import in_float64, with_float64_value
-from jaxmdp._src.support.summary import summarize
+from jaxmdp._src.support.summary import result
 from jaxmdp._src.support.types import Input, PerAction, PerState, Policy
 
 
+@result(gain="S", bias="S", distribution="S")
 class AverageReward(NamedTuple):
     """V = gain / (1 − γ) + bias + O(1 − γ)."""
 
@@ -26,9 +27,6 @@ class AverageReward(NamedTuple):
     """The total by which rewards exceed the gain. Its long-run mean is 0 from every state."""
     distribution: PerState
     """The share of time spent in each state, from the model's `initial`."""
-
-    def __repr__(self) -> str:
-        return summarize(self)
 
 
 def average_reward(model: Model, policy: Input = None) -> AverageReward:

@@ -22,13 +22,14 @@ from jaxmdp._src.model.process import check_model, in_default_float
 from jaxmdp._src.support.checks import ConvergenceError, has_failed, poison
 from jaxmdp._src.support.derivatives import with_derivative
 from jaxmdp._src.support.float64 import in_float64
-from jaxmdp._src.support.summary import summarize
+from jaxmdp._src.support.summary import result
 from jaxmdp._src.support.types import Actions, Count, Flag, Input, PerAction, PerState, Scalar
 
 _WARM_GAMMA = 1 - 2**-13
 """The search starts from this γ's optimal policy. A poor one can wander too long to evaluate."""
 
 
+@result(gain="S", bias="S", distribution="S", policy="S A", actions="S")
 class AverageSolution(NamedTuple):
     """V* = gain / (1 − γ) + bias + O(1 − γ). The first three fields are those of the policy."""
 
@@ -41,9 +42,6 @@ class AverageSolution(NamedTuple):
     converged: Flag
     steps: Count
     """How many policies were tested for an improvement."""
-
-    def __repr__(self) -> str:
-        return summarize(self)
 
 
 def solve_average(mdp: MDP, *, max_steps: Input = None) -> AverageSolution:

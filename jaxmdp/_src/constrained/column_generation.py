@@ -40,7 +40,7 @@ from jaxmdp._src.model.process import check_model, in_default_float
 from jaxmdp._src.support.arrays import as_floats, default_float, is_staged, is_traced, to_device
 from jaxmdp._src.support.checks import ConvergenceError, check_shape, require
 from jaxmdp._src.support.staging import progress_bar
-from jaxmdp._src.support.summary import summarize
+from jaxmdp._src.support.summary import result
 from jaxmdp._src.support.types import Input, PerAction, Scalar
 
 type _Tables = Float[np.ndarray, "1+C S A"]
@@ -60,6 +60,7 @@ _MOST_POLICIES = 5000
 _ending_policy = jax.jit(ending_policy)
 
 
+@result(policy="S A", costs=None, multipliers=None, occupancy="S A")
 class ConstrainedSolution(NamedTuple):
     """What `solve_constrained` returns."""
 
@@ -71,9 +72,6 @@ class ConstrainedSolution(NamedTuple):
     """The return gained for each further unit of a budget, and 0 where it does not bind."""
     occupancy: PerAction
     """Normalised, except at γ = 1, where it is the expected visits."""
-
-    def __repr__(self) -> str:
-        return summarize(self)
 
 
 def solve_constrained(mdp: MDP, gamma: Input, costs: Input, budgets: Input) -> ConstrainedSolution:

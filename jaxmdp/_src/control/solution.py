@@ -7,10 +7,18 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxmdp._src.bellman.operator import Chooser
-from jaxmdp._src.support.summary import summarize
+from jaxmdp._src.support.summary import result
 from jaxmdp._src.support.types import Actions, Count, Flag, PerAction, Scalar
 
 
+@result(
+    values="S",
+    action_values="S A",
+    policy="S A",
+    actions="S",
+    optimal_actions="S A",
+    log_policy="S A",
+)
 class Solution(NamedTuple):
     """With a horizon, time is the first axis of each table, and index 0 is the first decision."""
 
@@ -27,9 +35,6 @@ class Solution(NamedTuple):
     """Never below the largest true error of `values`."""
     converged: Flag
     steps: Count
-
-    def __repr__(self) -> str:
-        return summarize(self)
 
 
 def policy_tables(

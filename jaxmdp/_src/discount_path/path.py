@@ -18,7 +18,7 @@ from jaxmdp._src.model.process import check_model, in_default_float
 from jaxmdp._src.support.arrays import as_floats, default_float, is_traced, to_device
 from jaxmdp._src.support.checks import ConvergenceError, check_shape
 from jaxmdp._src.support.staging import progress_bar
-from jaxmdp._src.support.summary import summarize
+from jaxmdp._src.support.summary import result
 
 MAX_STATES = 512
 MAX_ENTRIES = 2**22
@@ -32,6 +32,7 @@ _SWITCHES_PER_PAIR = 100
 """More switches than this for each state and action mean that rounding has made a cycle."""
 
 
+@result(breakpoints=None, policies="S A", actions="S")
 class DiscountPath(NamedTuple):
     """Policy k is optimal from breakpoint k − 1, or 0, up to breakpoint k, or 1."""
 
@@ -40,9 +41,6 @@ class DiscountPath(NamedTuple):
     policies: Float[Array, "K+1 S A"]
     """One-hot. The last is Blackwell optimal."""
     actions: Int[Array, "K+1 S"]
-
-    def __repr__(self) -> str:
-        return summarize(self)
 
 
 class _Piece(NamedTuple):

@@ -26,7 +26,7 @@ from jaxmdp._src.support.batch import any_in_batch
 from jaxmdp._src.support.checks import check_choice, check_count, check_fits, has_failed, poison
 from jaxmdp._src.support.derivatives import with_derivative
 from jaxmdp._src.support.float64 import in_float64
-from jaxmdp._src.support.summary import summarize
+from jaxmdp._src.support.summary import result
 from jaxmdp._src.support.types import (
     Count,
     Flag,
@@ -42,6 +42,7 @@ from jaxmdp._src.support.types import (
 _STEP_LIMITS = {"auto": 3, "direct": 3, "iterative": MOST_BACKUPS, "krylov": 40}
 
 
+@result(values="S", history=None)
 class Evaluation(NamedTuple):
     values: PerState
     error_bound: Scalar
@@ -50,9 +51,6 @@ class Evaluation(NamedTuple):
     steps: Count
     history: Float[Array, "history"]
     """The largest change in any value at each of the first steps, and NaN for steps not taken."""
-
-    def __repr__(self) -> str:
-        return summarize(self)
 
 
 def evaluate(

@@ -19,7 +19,7 @@ from jaxmdp._src.kernels.kernel import (
     Term,
     combine,
 )
-from jaxmdp._src.support.arrays import divide_rows, is_integer, matmul, namespace, take
+from jaxmdp._src.support.arrays import divide_rows, is_integer, matmul, namespace, sum_rows, take
 from jaxmdp._src.support.derivatives import with_derivative
 from jaxmdp._src.support.types import (
     ActionMask,
@@ -117,7 +117,7 @@ class Dense(Storage):
         return Dense(xp.where(keep[..., None], scaled, stay.astype(scaled.dtype)))
 
     def mean_reward(self, payoffs: Float[Array, "S A S"]) -> PerAction:
-        return weighted_payoffs(self.probabilities, payoffs).sum(axis=-1)
+        return mean_payoffs(self.probabilities, payoffs)
 
     def block(self, states: Int[Array, "N"]) -> "Dense":
         return Dense(take(self.probabilities, states))
@@ -133,6 +133,12 @@ class Dense(Storage):
             )
 
         return sample
+
+
+def mean_payoffs(probabilities: Float[Array, "S A K"], payoffs: Float[Array, "S A K"]) -> PerAction:
+    """Their expectation. It is −inf if they all are, whatever the probabilities hold."""
+    means = sum_rows(weighted_payoffs(probabilities, payoffs))
+    return namespace(means).where((payoffs == -np.inf).all(axis=-1), -np.inf, means)
 
 
 def weighted_payoffs(

@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int, Shaped, UInt32
 
-from jaxmdp._src.support.arrays import is_integer
+from jaxmdp._src.support.arrays import is_integer, take
 from jaxmdp._src.support.types import (
     ActionMask,
     Actions,
@@ -31,6 +31,9 @@ type Sampler = Callable[
     tuple[Int[Array, "N"], Float[Array, "N"] | None],
 ]
 """(random bits, states, actions) -> next states, and the transitions' own rewards if any."""
+
+type Entries = tuple[Int[Array, "E"], Int[Array, "E"], Float[Array, "E"]]
+"""The row, next state and probability of each transition. A kernel's rows are s·A + a."""
 
 SHORT_AXIS = 16
 """XLA's CPU backend reduces an axis this short several times faster when it is written out."""
@@ -102,6 +105,10 @@ class Kernel(ABC):
 
     def sole_successors(self) -> Int[Array, "S A"] | None:
         """The next states, if the storage itself shows that there is only one."""
+        return None
+
+    def entries(self) -> Entries | None:
+        """Every stored transition, if the storage lists them. Probabilities may be 0 or repeat."""
         return None
 
     def row_sums(self) -> PerAction:
@@ -195,6 +202,14 @@ class Chain:
             return inflow - outflow.sum(axis=1)
 
         return unit * (net(jnp.rint) + net(lambda flow: flow - jnp.rint(flow)))
+
+    def entries(self) -> Entries | None:
+        """States, next states and probabilities, if the kernel lists them. Repeats add up."""
+        if (entries := self.kernel.entries()) is None:
+            return None
+        rows, next_states, probabilities = entries
+        weights = take(self.weights.ravel(), rows)
+        return rows // self.kernel.shape[1], next_states, weights * probabilities
 
     def matrix(self) -> Matrix:
         return self.kernel.mix(self.weights)

@@ -9,8 +9,16 @@ from jax.lax import optimization_barrier
 from jaxtyping import Array, Float, Int, Shaped
 
 from jaxmdp._src.kernels.categorical import Categorical, bisect, to_level, to_units
-from jaxmdp._src.kernels.dense import weighted_payoffs
-from jaxmdp._src.kernels.kernel import SHORT_AXIS, Reduction, Sampler, Storage, Term, combine
+from jaxmdp._src.kernels.dense import mean_payoffs, weighted_payoffs
+from jaxmdp._src.kernels.kernel import (
+    SHORT_AXIS,
+    Entries,
+    Reduction,
+    Sampler,
+    Storage,
+    Term,
+    combine,
+)
 from jaxmdp._src.support.arrays import divide_rows, namespace, sum_rows, take
 from jaxmdp._src.support.types import ActionMask, Actions, Matrix, PerAction, PerState, pytree
 
@@ -47,6 +55,15 @@ class Table(Storage):
 
     def sole_successors(self) -> Int[Array, "S A"] | None:
         return self.next_states[..., 0] if self.width == 1 and self.overflow is None else None
+
+    def entries(self) -> Entries:
+        rows = jnp.arange(self.size, dtype=jnp.int32) // self.width
+        extra: Any = self.overflow or Overflow(None, None, None)  # type: ignore[arg-type]
+        return (
+            _join(rows, extra.rows),
+            _join(self.next_states, extra.next_states),
+            _join(self.probabilities, extra.probabilities),
+        )
 
     def fold(
         self, term: Term, there: Shaped[Array, "S"], here: Shaped[Array, "S #A"], how: Reduction
@@ -170,7 +187,7 @@ class Table(Storage):
         )
 
     def mean_reward(self, payoffs: Payoffs) -> PerAction:
-        means = sum_rows(weighted_payoffs(self.probabilities, payoffs[0]))
+        means = mean_payoffs(self.probabilities, payoffs[0])
         if self.overflow is None or payoffs[1] is None:
             return means
         return means + self._sum_overflow(weighted_payoffs(self.overflow.probabilities, payoffs[1]))

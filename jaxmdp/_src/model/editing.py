@@ -55,7 +55,7 @@ def _edit(
     if "rewards" in changes:
         rewards = changes["rewards"]
     elif old.payoffs is None:
-        rewards = host.rewards[:, 0] if action_axis is None else host.rewards
+        rewards = host.given_rewards()[:, 0] if action_axis is None else host.given_rewards()
     else:
         rewards = _kept_payoffs(host, old.kernel, kernel, "transitions" in changes)
     new = Reader(kernel, action_axis, labels, is_settled).read(
@@ -76,6 +76,14 @@ def _edit(
         "rewards",
     }:
         valid &= _revives_nothing(host, new, labels)
+    if "transitions" not in changes and (is_traced(host.dead_ends) or host.dead_ends.any()):
+        valid &= require(
+            to_host(new.dead_ends) + to_host(new.terminal) >= host.dead_ends,
+            lambda s: (
+                f"The model ignored the transitions from {labels.state(s)}, a dead end. To give it "
+                "finite rewards, pass transitions too. To keep it a dead end, give it -inf."
+            ),
+        )
     return new._replace(rewards=poison(new.rewards, valid)), labels
 
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxmdp._src.kernels import Dense, Storage, Table
+from jaxmdp._src.kernels import Storage
 from jaxmdp._src.model.alignment import aligned, is_pandas
 from jaxmdp._src.model.labels import Labels
 from jaxmdp._src.model.storage import (
@@ -48,6 +48,11 @@ class Parts(NamedTuple):
     dead_ends: PerState
     """1 in a state whose every reward is −inf. Its `rewards` are held as 0."""
 
+    def given_rewards(self) -> PerAction:
+        """`rewards`, with −inf in the dead ends."""
+        xp = np if isinstance(self.dead_ends, np.ndarray) and not is_traced(self.rewards) else jnp
+        return xp.where(self.dead_ends[..., None] > 0, self.rewards - np.inf, self.rewards)
+
 
 @dataclass(frozen=True)
 class Reader:
@@ -66,10 +71,17 @@ class Reader:
             kernel, given_totals, sound = self._rows(is_terminal)
             totals = as_array(constant(given_totals), "transitions")
             expected, payoffs = self._rewards(rewards, totals, is_terminal)
-        legal, mask_ok = self._legal(action_mask, expected, is_terminal)
-        xp = namespace(expected, legal, is_terminal)
-        expected = xp.where(legal & (expected != -np.inf), expected, 0)
-        rows_ok = self._check_rows(totals, sound, is_terminal, legal)
+        allowed, mask_ok = self._allowed(action_mask, is_terminal)
+        xp = namespace(expected, allowed, is_terminal)
+        playable = allowed & (expected != -np.inf)
+        is_stuck = sum_rows(playable) == 0
+        # Every state keeps a legal action, so that every state has a policy.
+        is_free = is_terminal | (sum_rows(allowed) == 0)
+        legal = playable | (is_stuck[:, None] & (allowed | is_free[:, None]))
+        # An MRP has no action for −inf to mask, so in a terminal state it is a reward to refuse.
+        is_paid = playable | (is_terminal[:, None] & (self.action_axis is None))
+        expected = xp.where(is_paid, expected, 0)
+        rows_ok = self._check_rows(totals, sound, is_terminal, playable)
         valid = (
             terminal_ok
             & initial_ok
@@ -83,7 +95,7 @@ class Reader:
             tie = (jnp.nan_to_num(given_totals) - jnp.nan_to_num(totals)).sum()
             tie *= jnp.where(valid, 0, jnp.nan).astype(tie.dtype)
             expected, start = expected + tie, start + tie
-        flags = is_terminal, legal, np.array(initial is None), np.zeros(len(start), bool)
+        flags = is_terminal, legal, np.array(initial is None), is_stuck & ~is_terminal
         masks: list[Any] = [flag.astype(default_float()) for flag in flags]
         return to_device(Parts(kernel, expected, payoffs, start, *masks))
 
@@ -167,29 +179,20 @@ class Reader:
         xp = namespace(means, totals, is_terminal)
         means = means / xp.where(totals > 0, totals, 1)
         means = xp.where(is_terminal[:, None] & ~xp.isfinite(totals), 0, means)
-        if isinstance(self.kernel, Dense | Table):
-            table = payoffs[0] if isinstance(payoffs, tuple) else payoffs
-            means = xp.where((table == -np.inf).all(axis=-1), -np.inf, means)
         return means, payoffs
 
-    def _legal(self, action_mask: Input, rewards: Any, is_terminal: Any) -> tuple[Any, Any]:
-        if self.action_axis is None:
-            return np.ones(self.kernel.shape, bool), require(
-                rewards != -np.inf,
-                lambda s, a: f"rewards must be finite, but it is -inf at {self.labels.state(s)}.",
-            )
+    def _allowed(self, action_mask: Input, is_terminal: Any) -> tuple[Any, Any]:
+        if action_mask is None:
+            return np.ones(self.kernel.shape, bool), True
         action_mask = aligned(action_mask, "action_mask", self.labels, "SA")
-        legal, is_binary = read_flags(True if action_mask is None else action_mask, "action_mask")
-        if action_mask is not None:
-            check_shape(legal, "action_mask", self.kernel.shape)
-        legal = legal & (rewards != -np.inf)
-        stranded = sum_rows(legal) == 0
-        return legal | stranded[:, None], is_binary & require(
-            ~stranded | is_terminal,
+        allowed, is_binary = read_flags(action_mask, "action_mask")
+        check_shape(allowed, "action_mask", self.kernel.shape)
+        return allowed, is_binary & require(
+            (sum_rows(allowed) > 0) | is_terminal,
             lambda s: (
-                f"There is no legal action in {self.labels.state(s)}: action_mask or "
-                "rewards of -inf rule out every one. "
-                "Allow an action, or mark the state terminal."
+                f"There is no legal action in {self.labels.state(s)}. If episodes end there at no "
+                "cost, mark it terminal. If it is a dead end to avoid at any cost, allow an action "
+                "and give that a reward of -inf."
             ),
         )
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Iterable
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, ClassVar, Self
 
 import jax
@@ -81,8 +82,9 @@ class Model:
 
     @property
     def rewards(self) -> PerAction | PerState:
-        """The expected reward r[s] or r[s, a]. It is 0 for a masked action."""
-        return self.parts.rewards if self.has_actions else self.parts.rewards[..., 0]
+        """The expected reward r[s] or r[s, a]. It is 0 if masked, and −inf in a dead end."""
+        rewards = self.parts.given_rewards() if self.may_have_dead_ends else self.parts.rewards
+        return rewards if self.has_actions else rewards[..., 0]
 
     @property
     def initial(self) -> PerState:
@@ -91,6 +93,16 @@ class Model:
     @property
     def terminal(self) -> StateMask:
         return self.parts.terminal.astype(bool)
+
+    @property
+    def dead_ends(self) -> StateMask:
+        """The states, terminal ones aside, whose every reward is −inf. They are worth −inf."""
+        return self.parts.dead_ends.astype(bool)
+
+    @cached_property
+    def may_have_dead_ends(self) -> bool:
+        """False only if it is known, without tracing, that there are none."""
+        return is_traced(self.parts.dead_ends) or bool(np.asarray(self.parts.dead_ends).any())
 
     @property
     def action_mask(self) -> ActionMask:
@@ -154,6 +166,7 @@ class Model:
         if not is_traced(self):
             terminal, legal = np.asarray(self.parts.terminal), np.asarray(self.parts.legal)
             counts = {"terminal": (terminal > 0).sum(), "masked": (legal == 0).sum()}
+            counts["dead-end"] = np.count_nonzero(self.parts.dead_ends)
             facts += [f"{count:,} {kind}" for kind, count in counts.items() if count]
         facts += [f"time limit {self.time_limit}"] * (self.time_limit is not None)
         return f"{name}({', '.join(facts)}; rewards {describe(self.rewards)})"
@@ -279,7 +292,11 @@ class MDP(Model):
         rows = {"states": states, "actions": actions, "rewards": rewards}
         check_one_order(labels, rows | {"transitions": transitions})
         transitions = aligned(transitions, "transitions", labels, ".S")
-        return cls(*sources.read_pairs(states, actions, transitions, rewards), **options)
+        kernel, rewards, is_listed = sources.read_pairs(states, actions, transitions, rewards)
+        if (mask := options.pop("action_mask", None)) is None:
+            return cls(kernel, rewards, action_mask=is_listed, **options)
+        model = cls(kernel, rewards, action_mask=mask, **options)
+        return model.replace(action_mask=model.action_mask & is_listed)
 
 
 def check_model(model: Model, *, needs_actions: bool = False) -> None:

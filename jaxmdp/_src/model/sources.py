@@ -59,7 +59,8 @@ def tabulate(kernel: Function) -> tuple[Table, Payoffs]:
 
 def read_pairs(
     states: Input, actions: Input, transitions: Input, rewards: Input
-) -> tuple[Storage, Input]:
+) -> tuple[Storage, Input, np.ndarray]:
+    """The kernel, the (S, A) rewards, and which pairs were listed."""
     if not scipy.sparse.issparse(transitions):
         transitions = as_floats(transitions, "transitions")
     if transitions.ndim != 2 or not all(transitions.shape):
@@ -85,7 +86,8 @@ def read_pairs(
     pair_of_row = np.full(shape, num_pairs)
     pair_of_row[states, actions] = np.arange(num_pairs)
     padded = namespace(rewards).append(rewards, -np.inf)
-    return pack_entries(rows[matrix.row], matrix.col, matrix.data, shape)[0], padded[pair_of_row]
+    table = pack_entries(rows[matrix.row], matrix.col, matrix.data, shape)[0]
+    return table, padded[pair_of_row], pair_of_row < num_pairs
 
 
 def _indices(data: Input, name: str, count: int) -> np.ndarray:

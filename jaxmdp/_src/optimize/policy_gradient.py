@@ -37,7 +37,7 @@ from jaxmdp._src.support.checks import (
 )
 from jaxmdp._src.support.snapshot import current
 from jaxmdp._src.support.staging import progress_bar
-from jaxmdp._src.support.summary import summarize
+from jaxmdp._src.support.summary import result
 from jaxmdp._src.support.types import Input, PerAction, Scalar
 
 _STAGE_SECONDS = 0.5
@@ -48,6 +48,9 @@ _STAGE_WORK = 2**29
 """The most steps times transitions in a stage, which keeps its padded records small."""
 
 
+@result(
+    policy="S A", params=None, occupancy="S A", history=None, records=None, optimizer_state=None
+)
 class Optimization(NamedTuple):
     """What `optimize_policy` returns. Pass it back as `start` to go on."""
 
@@ -61,9 +64,6 @@ class Optimization(NamedTuple):
     records: PyTree
     """`record(policy)` at the same moments as `history`, with time as the first axis."""
     optimizer_state: optax.OptState
-
-    def __repr__(self) -> str:
-        return summarize(self)
 
 
 def optimize_policy(

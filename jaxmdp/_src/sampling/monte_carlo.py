@@ -21,7 +21,7 @@ from jaxmdp._src.support.checks import check_count, poison
 from jaxmdp._src.support.derivatives import with_derivative
 from jaxmdp._src.support.devices import split_rows
 from jaxmdp._src.support.float64 import in_float64
-from jaxmdp._src.support.summary import summarize
+from jaxmdp._src.support.summary import result
 from jaxmdp._src.support.types import (
     Count,
     Input,
@@ -30,6 +30,7 @@ from jaxmdp._src.support.types import (
 )
 
 
+@result(values="S", std_errors="S")
 class Estimate(NamedTuple):
     values: PerState
     std_errors: PerState
@@ -38,9 +39,6 @@ class Estimate(NamedTuple):
     """The most that stopping episodes early can have moved any value."""
     horizon: Count
     """The length of the longest episode."""
-
-    def __repr__(self) -> str:
-        return summarize(self)
 
 
 def monte_carlo(

@@ -15,17 +15,15 @@ from jaxmdp._src.support.arrays import is_integer
 from jaxmdp._src.support.checks import check_count, poison
 from jaxmdp._src.support.derivatives import with_derivative
 from jaxmdp._src.support.float64 import in_float64
-from jaxmdp._src.support.summary import summarize
+from jaxmdp._src.support.summary import result
 from jaxmdp._src.support.types import Input
 
 
+@result
 class Rollout(NamedTuple):
     states: Int[Array, "T"]
     actions: Int[Array, "T"]
     rewards: Float[Array, "T"]
-
-    def __repr__(self) -> str:
-        return summarize(self)
 
 
 def rollout(
