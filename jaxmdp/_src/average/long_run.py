@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 
 from jaxmdp._src.average.limit import Classes, Limit
@@ -12,6 +11,7 @@ from jaxmdp._src.model import Model
 from jaxmdp._src.support.arrays import default_float, is_float
 from jaxmdp._src.support.checks import ConvergenceError, has_failed, poison
 from jaxmdp._src.support.derivatives import undifferentiable_at
+from jaxmdp._src.support.entry import entry_point
 from jaxmdp._src.support.float64 import in_float64, with_float64_value
 from jaxmdp._src.support.summary import result
 from jaxmdp._src.support.types import Input, PerAction, PerState, Policy
@@ -47,7 +47,7 @@ def average_reward(model: Model, policy: Input = None) -> AverageReward:
     return result
 
 
-@jax.jit
+@entry_point
 def long_run(problem: Problem) -> AverageReward:
     """`average_reward`, with NaN in place of an error."""
     evaluator, model = problem.prepare(), problem.model

@@ -21,6 +21,7 @@ from jaxmdp._src.model import MDP, Model, read_gamma
 from jaxmdp._src.model.process import check_model, in_default_float
 from jaxmdp._src.support.checks import ConvergenceError, has_failed, poison
 from jaxmdp._src.support.derivatives import with_derivative
+from jaxmdp._src.support.entry import entry_point
 from jaxmdp._src.support.float64 import in_float64
 from jaxmdp._src.support.summary import result
 from jaxmdp._src.support.types import Actions, Count, Flag, Input, PerAction, PerState, Scalar
@@ -69,7 +70,7 @@ def solve_average(mdp: MDP, *, max_steps: Input = None) -> AverageSolution:
     return solution
 
 
-@jax.jit
+@entry_point
 def _solve_average(model: Model, stopping: Stopping) -> tuple[AverageSolution, Flag]:
     discount, chooser = read_gamma(_WARM_GAMMA).checked(), Chooser.of(model, None)
     control = Control(model.kernel, model.parts.rewards, discount, chooser, stopping, "auto")

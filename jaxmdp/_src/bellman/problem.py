@@ -19,6 +19,7 @@ from jaxmdp._src.model.process import check_model, in_default_float
 from jaxmdp._src.support.arrays import default_float, is_integer
 from jaxmdp._src.support.batch import any_in_batch
 from jaxmdp._src.support.checks import ConvergenceError, check_count, has_failed, poison
+from jaxmdp._src.support.entry import entry_point
 from jaxmdp._src.support.types import (
     Flag,
     Input,
@@ -109,7 +110,7 @@ def numerical_failure(model: Model) -> ValueError:
     )
 
 
-@jax.jit
+@entry_point
 def _endless(problem: Problem, visits_from: PerState | None) -> StateMask:
     evaluator = problem.prepare()
     return (

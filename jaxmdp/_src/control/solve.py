@@ -3,7 +3,6 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -33,6 +32,7 @@ from jaxmdp._src.support.checks import (
     has_failed,
     poison,
 )
+from jaxmdp._src.support.entry import entry_point
 from jaxmdp._src.support.float64 import in_float64
 from jaxmdp._src.support.staging import progress_bar
 from jaxmdp._src.support.types import (
@@ -189,7 +189,7 @@ def _solve_in_stages(request: _Request) -> tuple[Solution, _Stage]:
     return solution, stage
 
 
-@jax.jit
+@entry_point
 def _solve(
     request: _Request, start: _Stage | None, budget: Count | None
 ) -> tuple[Solution, _Stage]:

@@ -14,6 +14,7 @@ from jaxmdp._src.model.process import check_model, in_default_float
 from jaxmdp._src.support.arrays import as_floats
 from jaxmdp._src.support.checks import check_shape, has_failed, poison, require
 from jaxmdp._src.support.derivatives import recomputed
+from jaxmdp._src.support.entry import entry_point
 from jaxmdp._src.support.types import Input, PerAction, PerState
 
 
@@ -67,14 +68,14 @@ def _verified(model: Model, result: PerState) -> PerState:
     return result
 
 
-@jax.jit
+@entry_point
 def _backup(problem: Problem, values: PerState) -> PerState:
     evaluator = problem.prepare()
     table = evaluator.probabilities * lookahead(problem.model, evaluator.discount, values)
     return evaluator.finish(table.sum(axis=1), jnp.isfinite(values).all())
 
 
-@jax.jit
+@entry_point
 def _greedy(mdp: Model, discount: Discount, values: PerState) -> tuple[PerState, PerAction]:
     table = lookahead(mdp, discount.checked(), values)
     actions = jnp.where(mdp.action_mask, table, -jnp.inf).argmax(axis=1)

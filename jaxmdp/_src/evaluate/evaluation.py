@@ -25,6 +25,7 @@ from jaxmdp._src.support.arrays import default_float, is_integer, max_norm
 from jaxmdp._src.support.batch import any_in_batch
 from jaxmdp._src.support.checks import check_choice, check_count, check_fits, has_failed, poison
 from jaxmdp._src.support.derivatives import with_derivative
+from jaxmdp._src.support.entry import entry_point
 from jaxmdp._src.support.float64 import in_float64
 from jaxmdp._src.support.summary import result
 from jaxmdp._src.support.types import (
@@ -102,7 +103,7 @@ class _Settings:
     history: int = static()
 
 
-@jax.jit
+@entry_point
 def _evaluate(
     problem: Problem, stopping: Stopping, settings: _Settings
 ) -> tuple[Evaluation, Scalar]:

@@ -1,6 +1,5 @@
 """The reward process that a policy makes of a decision process."""
 
-import jax
 import jax.numpy as jnp
 
 from jaxmdp._src.bellman.problem import Problem
@@ -8,6 +7,7 @@ from jaxmdp._src.model import MDP, MRP
 from jaxmdp._src.model.labels import Labels
 from jaxmdp._src.model.parts import Parts
 from jaxmdp._src.support.arrays import is_integer
+from jaxmdp._src.support.entry import entry_point
 from jaxmdp._src.support.types import Input
 
 
@@ -22,7 +22,7 @@ def induced_mrp(mdp: MDP, policy: Input) -> MRP:
     return MRP.of(parts, Labels(mdp.state_labels, None, mdp.time_limit))
 
 
-@jax.jit
+@entry_point
 def _induce(problem: Problem) -> Parts:
     evaluator, parts = problem.prepare(), problem.model.parts
     if is_integer(evaluator.policy):

@@ -1,6 +1,5 @@
 """Where a policy spends its time."""
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
@@ -13,6 +12,7 @@ from jaxmdp._src.model import MDP, Model
 from jaxmdp._src.support.arrays import default_float, is_traced
 from jaxmdp._src.support.checks import check_count, check_fits
 from jaxmdp._src.support.derivatives import with_derivative
+from jaxmdp._src.support.entry import entry_point
 from jaxmdp._src.support.types import Input, Matrix, PerAction, PerState
 
 
@@ -89,14 +89,14 @@ def _visits(evaluator: Evaluator, normalize: bool) -> PerState:
     return evaluator.finish(visits, ~evaluator.visited_for_ever(initial > 0).any())
 
 
-@jax.jit(static_argnames="normalize")
+@entry_point(static_argnames="normalize")
 def _state_occupancy(problem: Problem, normalize: bool) -> PerState:
     if problem.horizon is not None:
         return finite_occupancy(problem, normalize).sum(axis=1)
     return _visits(problem.prepare(), normalize)
 
 
-@jax.jit(static_argnames="normalize")
+@entry_point(static_argnames="normalize")
 def exact_occupancy(problem: Problem, normalize: bool) -> PerAction:
     if problem.horizon is not None:
         return finite_occupancy(problem, normalize)
@@ -104,10 +104,10 @@ def exact_occupancy(problem: Problem, normalize: bool) -> PerAction:
     return evaluator.finish(_visits(evaluator, normalize)[:, None] * evaluator.probabilities)
 
 
-_distributions = jax.jit(distributions)
+_distributions = entry_point(distributions)
 
 
-@jax.jit
+@entry_point
 def _successor_matrix(problem: Problem) -> Matrix:
     evaluator, num_states = problem.prepare(), problem.model.num_states
     ends = ~evaluator.visited_for_ever(jnp.ones(num_states, bool)).any()

@@ -24,6 +24,7 @@ from jaxmdp._src.support.arrays import as_array, as_floats, is_integer, is_stage
 from jaxmdp._src.support.batch import even_parts
 from jaxmdp._src.support.checks import check_fits, looks_poisoned, require
 from jaxmdp._src.support.devices import split_rows
+from jaxmdp._src.support.entry import entry_point
 from jaxmdp._src.support.snapshot import current
 from jaxmdp._src.support.staging import progress_bar
 from jaxmdp._src.support.types import Input, pytree, static
@@ -132,7 +133,7 @@ def _member(
 
 def _compute(grid: _Grid) -> tuple[PyTree, Array]:
     """The results, and the members that seem to have failed."""
-    shapes = _whole.eval_shape(grid)
+    shapes = jax.eval_shape(_whole, grid)
     for leaf in jax.tree.leaves(shapes):
         check_fits(
             "A sweep",
@@ -149,7 +150,7 @@ def _compute(grid: _Grid) -> tuple[PyTree, Array]:
     filled = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes)
     if is_traced(grid) or is_staged():
         return lax.scan(
-            lambda filled, corner: (_fill(grid, filled, corner), None), filled, corners
+            lambda filled, corner: (_fill_in_place(grid, filled, corner), None), filled, corners
         )[0]
     grid = jax.tree.map(jnp.asarray, grid)
     with progress_bar("sweep", len(corners), "tile") as bar:
@@ -179,7 +180,7 @@ def _tile(grid: _Grid, discounts: Discount, policies: Any) -> tuple[PyTree, Arra
     )
 
 
-@jax.jit
+@entry_point
 def _whole(grid: _Grid) -> tuple[PyTree, Array]:
     return _tile(grid, grid.discounts, grid.policies)
 
@@ -201,7 +202,7 @@ def _fill(grid: _Grid, filled: PyTree, corner: Int[Any, "2"]) -> PyTree:
     return jax.tree.map(write, filled, _tile(grid, part(grid.discounts, 1), part(grid.policies, 0)))
 
 
-_fill_in_place = jax.jit(_fill, donate_argnames="filled")
+_fill_in_place = entry_point(_fill, donate_argnames="filled")
 
 
 def _explain(grid: _Grid, *index: int) -> None:

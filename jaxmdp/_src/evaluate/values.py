@@ -17,6 +17,7 @@ from jaxmdp._src.model.process import split_over
 from jaxmdp._src.support.arrays import matmul
 from jaxmdp._src.support.checks import poison
 from jaxmdp._src.support.derivatives import with_derivative
+from jaxmdp._src.support.entry import entry_point
 from jaxmdp._src.support.float64 import in_float64
 from jaxmdp._src.support.types import Input, PerAction, PerState, Scalar
 
@@ -65,17 +66,17 @@ def advantages(mdp: MDP, gamma: Input, policy: Input, *, horizon: int | None = N
     return problem.verified(_advantages(problem))
 
 
-@jax.jit
+@entry_point
 def _values(problem: Problem) -> PerState:
     return problem.prepare().values() if problem.horizon is None else finite_values(problem)
 
 
-@jax.jit
+@entry_point
 def _expected_return(problem: Problem) -> Scalar:
     return matmul(problem.model.initial, _values(problem))
 
 
-@jax.jit
+@entry_point
 def _action_values(problem: Problem) -> PerAction:
     evaluator = problem.prepare()
     if problem.horizon is None:
@@ -85,7 +86,7 @@ def _action_values(problem: Problem) -> PerAction:
     return _fill_masked(problem.model, evaluator.finish(table), -jnp.inf)
 
 
-@jax.jit
+@entry_point
 def _advantages(problem: Problem) -> PerAction:
     evaluator, model = problem.prepare(), problem.model
     if problem.horizon is not None:

@@ -13,10 +13,11 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, PyTree, Shaped
 
 from jaxmdp._src.kernels.kernel import Kernel, Reduction, Storage, Term
-from jaxmdp._src.support.devices import AXIS, flat_mesh
+from jaxmdp._src.support.devices import automatic
+from jaxmdp._src.support.entry import entry_point
 from jaxmdp._src.support.types import Actions, Matrix, PerAction, PerState, pytree, static
 
-_BY_DEVICE, _WHOLE = PartitionSpec(AXIS), PartitionSpec()
+_WHOLE = PartitionSpec()
 
 
 @pytree
@@ -28,8 +29,10 @@ class Split(Kernel):
 
     @classmethod
     def of(cls, kernel: Storage, mesh: Mesh) -> "Split":
-        mesh = flat_mesh(mesh)
-        blocks = jax.device_put(_blocks(kernel, mesh.size), NamedSharding(mesh, _BY_DEVICE))
+        mesh = automatic(mesh)
+        blocks = jax.device_put(
+            _blocks(kernel, mesh.size), NamedSharding(mesh, PartitionSpec(mesh.axis_names))
+        )
         return cls(blocks, kernel.shape[0], mesh)
 
     @property
@@ -44,13 +47,15 @@ class Split(Kernel):
         self, term: Term, there: Shaped[Array, "S"], here: Shaped[Array, "S #A"], how: Reduction
     ) -> Shaped[Array, "S A"]:
         def fold(block: Kernel, here: Array, there: Array) -> Array:
-            return lax.all_gather(block.fold(term, there, here, how), AXIS, tiled=True)
+            return lax.all_gather(
+                block.fold(term, there, here, how), self.mesh.axis_names, tiled=True
+            )
 
         return self._on_blocks(fold, here, there, _WHOLE)[: self.num_states]
 
     def spread(self, term: Term, here: PerAction, onto: PerState) -> PerState:
         def spread(block: Kernel, here: Array, zeros: Array) -> Array:
-            return lax.psum(block.spread(term, here, zeros), AXIS)
+            return lax.psum(block.spread(term, here, zeros), self.mesh.axis_names)
 
         return onto + self._on_blocks(spread, here, jnp.zeros_like(onto), _WHOLE)
 
@@ -58,10 +63,16 @@ class Split(Kernel):
         def select(block: Kernel, actions: Actions, _: None) -> Kernel:
             return jax.tree.map(lambda leaf: leaf[None], block.select(actions))
 
-        return Split(self._on_blocks(select, actions, None, _BY_DEVICE), self.num_states, self.mesh)
+        return Split(
+            self._on_blocks(select, actions, None, self._by_device), self.num_states, self.mesh
+        )
 
     def mix(self, weights: PerAction) -> Matrix:
         return lax.map(self.weighted(weights).expect, jnp.eye(self.num_states)).T
+
+    @property
+    def _by_device(self) -> PartitionSpec:
+        return PartitionSpec(self.mesh.axis_names)
 
     def _on_blocks(
         self, function: Callable, rows: Array, whole: PyTree, out: PartitionSpec
@@ -71,14 +82,14 @@ class Split(Kernel):
 
         # The rows past the last state carry no mass, and their results are dropped.
         rows = jnp.pad(rows, [(0, -self.num_states % self.mesh.size)] + [(0, 0)] * (rows.ndim - 1))
-        specs = _BY_DEVICE, _BY_DEVICE, _WHOLE
+        specs = self._by_device, self._by_device, _WHOLE
         run = jax.shard_map(
             on_device, mesh=self.mesh, in_specs=specs, out_specs=out, check_vma=False
         )
         return run(self.blocks, rows, whole)
 
 
-@jax.jit(static_argnames="count")
+@entry_point(static_argnames="count")
 def _blocks(kernel: Storage, count: int) -> Kernel:
     num_states = kernel.shape[0]
     states = jnp.arange(num_states + -num_states % count, dtype=jnp.int32).reshape(count, -1)

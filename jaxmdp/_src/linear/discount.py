@@ -34,7 +34,7 @@ class Discount:
         if default_float() == np.float64:
             return cls(gamma, 1 - gamma, near_one)
         if not is_concrete:
-            return cls(gamma, 1 - gamma, near_one, jnp.zeros_like(gamma))
+            return cls(gamma, 1 - gamma, near_one, jnp.zeros(gamma.shape))
         from_zero = np.float64(gamma) - np.float32(gamma)
         from_one = np.float32(1 - gamma) - np.float64(1 - gamma)
         remainder: Any = np.float32(np.where(gamma > 0.5, from_one, from_zero))

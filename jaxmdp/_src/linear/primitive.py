@@ -8,7 +8,7 @@ import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.interpreters import ad, batching
+from jax.interpreters import ad
 from jax.lax import stop_gradient
 from jaxtyping import Array
 
@@ -93,7 +93,7 @@ def _exact_factors(system: System) -> Factors:
 
 
 class _Solve(Options):
-    def __call__(self, batch: Batch, *, on_cpu: bool) -> Solved:
+    def __call__(self, batch: Batch, *, on_cpu: bool, may_call_host: bool) -> Solved:
         if (known := batch.tree.factors.arrays) is not None:
             batch = replace(batch, tree=batch.tree._replace(factors=KeepDtype(known.restored())))
         solutions, factors = solve_batch(batch, self, on_cpu)
@@ -194,7 +194,6 @@ def _transpose(
     return [adjoint.sum(axis=shared, keepdims=True), *unused]
 
 
-_solve_p = float64_primitive("markov_solve")
-batching.primitive_batchers[_solve_p] = _batch
+_solve_p = float64_primitive("markov_solve", _batch)
 ad.primitive_jvps[_solve_p] = _jvp
 ad.primitive_transposes[_solve_p] = _transpose

@@ -14,6 +14,7 @@ from jaxmdp._src.model.parts import Parts, Reader, uniform_start
 from jaxmdp._src.model.storage import TransitionRewards, read_labelled
 from jaxmdp._src.support.arrays import is_staged, is_traced, namespace, to_host
 from jaxmdp._src.support.checks import poison, require
+from jaxmdp._src.support.entry import entry_point
 from jaxmdp._src.support.types import Input
 
 ARRAYS = "transitions", "rewards", "initial", "terminal", "action_mask"
@@ -32,7 +33,7 @@ def edit(
     return new._replace(kernel=new.kernel or old.kernel), labels
 
 
-@jax.jit(static_argnames=("labels", "action_axis"))
+@entry_point(static_argnames=("labels", "action_axis"))
 def _edit_at_once(
     old: Parts, labels: Labels, action_axis: int | None, changes: dict[str, Input]
 ) -> Parts:

@@ -21,6 +21,7 @@ from jaxmdp._src.support.arrays import (
     sum_rows,
 )
 from jaxmdp._src.support.checks import check_shape, poison, require, sum_tolerance
+from jaxmdp._src.support.entry import entry_point
 from jaxmdp._src.support.types import ActionMask, Flag, Input, PerAction, Policy
 
 _WORTH_A_SECOND_PROGRAM = 2**23
@@ -195,7 +196,7 @@ def softmax_policy(mdp: MDP, logits: Input) -> PerAction:
     return _masked_softmax(logits, mdp.parts.legal)
 
 
-@jax.jit
+@entry_point
 def _masked_softmax(logits: PerAction, legal: PerAction) -> PerAction:
     # The outer select stops the infinite slope of a caller's log(0) from reaching the logits.
     return jnp.where(legal > 0, jax.nn.softmax(jnp.where(legal > 0, logits, -jnp.inf), axis=1), 0)

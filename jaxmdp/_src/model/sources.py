@@ -18,6 +18,7 @@ from jaxmdp._src.support.arrays import (
     namespace,
 )
 from jaxmdp._src.support.checks import check_count, check_fits, check_shape, require
+from jaxmdp._src.support.entry import entry_point
 from jaxmdp._src.support.snapshot import frozen
 from jaxmdp._src.support.types import Input
 
@@ -51,7 +52,7 @@ def should_tabulate(kernel: Function, wish: bool | None) -> bool:
     return kernel.size <= _MOST_TO_TABULATE if wish is None else wish
 
 
-@jax.jit
+@entry_point
 def tabulate(kernel: Function) -> tuple[Table, Payoffs]:
     table, rewards = kernel.tabulate(jnp.arange(kernel.shape[0], dtype=jnp.int32))
     return table, (rewards, None)

@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, PyTree
 from jaxmdp._src.optimize import rprop
 from jaxmdp._src.optimize.landscape import Landscape, Point, Solved
 from jaxmdp._src.support.checks import poison
+from jaxmdp._src.support.entry import entry_point
 from jaxmdp._src.support.types import Count, Flag, PerAction, pytree, static
 
 
@@ -48,12 +49,12 @@ class Ascent:
     optimizer: optax.GradientTransformation | None = static()
     natural: bool = static()
 
-    @jax.jit
+    @entry_point
     def begin(self, params: PyTree) -> Position:
         position = Position(params, self._optimizer().init(params))
         return _typed_like(position, position)
 
-    @jax.jit(static_argnames="steps")
+    @entry_point(static_argnames="steps")
     def run(self, position: Position, steps: int) -> tuple[Position, Trace]:
         (position, _), trace = lax.scan(
             lambda carry, _: self._step(carry), self.set_out(position), length=steps
@@ -64,7 +65,7 @@ class Ascent:
         zeros = jnp.zeros(self.landscape.mdp.num_states)
         return position, _Course((zeros, zeros), (zeros, zeros))
 
-    @jax.jit(static_argnames="length")
+    @entry_point(static_argnames="length")
     def advance(self, carry: Carry, length: int, count: Count) -> tuple[Carry, Trace]:
         """`count` steps, in a trace padded to `length`, so that one program serves any run."""
         policy = jax.ShapeDtypeStruct(self.landscape.mdp.kernel.shape, jnp.result_type(float))

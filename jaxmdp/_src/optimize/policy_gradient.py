@@ -35,6 +35,7 @@ from jaxmdp._src.support.checks import (
     poison,
     require,
 )
+from jaxmdp._src.support.entry import entry_point
 from jaxmdp._src.support.snapshot import current
 from jaxmdp._src.support.staging import progress_bar
 from jaxmdp._src.support.summary import result
@@ -258,7 +259,7 @@ def _next_count(count: int, seconds: float) -> int:
     return max(1, int(count * growth))
 
 
-@jax.jit
+@entry_point
 def _arrive(landscape: Landscape, params: PyTree) -> tuple[PerAction, Scalar, PerAction]:
     point = landscape.at(params)
     return point.policy, point.value, point.occupancy

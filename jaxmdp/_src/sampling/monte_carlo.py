@@ -20,6 +20,7 @@ from jaxmdp._src.support.batch import any_in_batch, even_parts
 from jaxmdp._src.support.checks import check_count, poison
 from jaxmdp._src.support.derivatives import with_derivative
 from jaxmdp._src.support.devices import split_rows
+from jaxmdp._src.support.entry import entry_point
 from jaxmdp._src.support.float64 import in_float64
 from jaxmdp._src.support.summary import result
 from jaxmdp._src.support.types import (
@@ -86,7 +87,7 @@ class _Sample(NamedTuple):
     done: Bool[Array, "tasks"]
 
 
-@jax.jit(static_argnames=("episodes", "mesh"))
+@entry_point(static_argnames=("episodes", "mesh"))
 def _monte_carlo(key: Array, problem: Problem, episodes: int, mesh: Mesh | None) -> Estimate:
     evaluator, num_states = problem.prepare(), problem.model.num_states
     valid = evaluator.valid

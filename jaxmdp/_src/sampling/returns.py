@@ -14,6 +14,7 @@ from jaxmdp._src.model import read_gamma
 from jaxmdp._src.model.parts import read_flags
 from jaxmdp._src.support.arrays import as_array, as_floats, default_float, is_traced, namespace
 from jaxmdp._src.support.checks import check_shape, poison, require
+from jaxmdp._src.support.entry import entry_point
 from jaxmdp._src.support.float64 import KeepDtype, with_float64_value
 from jaxmdp._src.support.types import Input, Scalar, pytree, static
 
@@ -154,7 +155,7 @@ def _verified(first: Array, result: Array, steps: dict[str, Any]) -> Array:
     raise ValueError(f"The returns overflow {first.dtype}. Scale the rewards down.")
 
 
-@jax.jit
+@entry_point
 def _returns(sequence: _Sequence, discount: Discount, lam: Scalar, valid: Any) -> tuple[Array, Any]:
     """G_0 and every G_t. A NaN γ spoils every step, so bad input needs no pass of its own."""
     discount = poison(discount.checked(), True if valid is None else valid)

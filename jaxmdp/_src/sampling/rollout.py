@@ -14,6 +14,7 @@ from jaxmdp._src.sampling.simulation import draw_states, key_seed, read_key, see
 from jaxmdp._src.support.arrays import is_integer
 from jaxmdp._src.support.checks import check_count, poison
 from jaxmdp._src.support.derivatives import with_derivative
+from jaxmdp._src.support.entry import entry_point
 from jaxmdp._src.support.float64 import in_float64
 from jaxmdp._src.support.summary import result
 from jaxmdp._src.support.types import Input
@@ -46,7 +47,7 @@ def rollout(
     return path
 
 
-@jax.jit
+@entry_point
 def _rollout(key: Array, problem: Problem, initial: Array, valid: Array) -> Rollout:
     evaluator, model = problem.prepare(), problem.model
     policy = evaluator.policy

@@ -14,6 +14,7 @@ from jaxmdp._src.sampling.simulation import Transition, draw_states, read_key, s
 from jaxmdp._src.support.batch import even_parts
 from jaxmdp._src.support.checks import check_count, poison
 from jaxmdp._src.support.derivatives import with_derivative
+from jaxmdp._src.support.entry import entry_point
 from jaxmdp._src.support.float64 import in_float64
 from jaxmdp._src.support.types import Count, Flag, Input, PerAction, Scalar
 
@@ -41,7 +42,7 @@ def sample_occupancy(
     return table if model.has_actions else table[:, 0]
 
 
-@jax.jit(static_argnames=("episodes", "normalize"))
+@entry_point(static_argnames=("episodes", "normalize"))
 def _estimate(key: Array, problem: Problem, episodes: int, normalize: bool) -> PerAction:
     evaluator = problem.prepare()
     valid, is_one = evaluator.valid, evaluator.discount.is_one

@@ -5,17 +5,15 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.sharding import Mesh, PartitionSpec
+from jax.sharding import AxisType, Mesh, PartitionSpec
 from jaxtyping import Array, PyTree
 
-AXIS = "devices"
 
-
-def flat_mesh(mesh: Mesh) -> Mesh:
-    """The same devices on one automatic axis, whatever axes the caller's mesh has."""
+def automatic(mesh: Mesh) -> Mesh:
+    """The caller's mesh as `entry_point` presents it: with no sharding in the types of arrays."""
     if not isinstance(mesh, Mesh):
         raise TypeError(f"mesh must be a jax.sharding.Mesh, not {type(mesh).__name__}.")
-    return Mesh(mesh.devices.ravel(), (AXIS,))
+    return Mesh(mesh.devices, mesh.axis_names, (AxisType.Auto,) * len(mesh.axis_names))
 
 
 def split_rows(
@@ -27,15 +25,15 @@ def split_rows(
     """
     if mesh is None:
         return function(rows, shared)
-    mesh, count = flat_mesh(mesh), len(jax.tree.leaves(rows)[0])
+    mesh, count = automatic(mesh), len(jax.tree.leaves(rows)[0])
 
     def pad(leaf: Array) -> Array:
         return jnp.pad(leaf, [(0, -count % mesh.size)] + [(0, 0)] * (leaf.ndim - 1), mode="edge")
 
     def on_device(rows: PyTree, shared: PyTree) -> PyTree:
-        return lax.all_gather(function(rows, shared), AXIS, tiled=True)
+        return lax.all_gather(function(rows, shared), mesh.axis_names, tiled=True)
 
-    specs = PartitionSpec(AXIS), PartitionSpec()
+    specs = PartitionSpec(mesh.axis_names), PartitionSpec()
     run = jax.shard_map(
         on_device, mesh=mesh, in_specs=specs, out_specs=PartitionSpec(), check_vma=False
     )

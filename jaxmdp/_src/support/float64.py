@@ -14,23 +14,31 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.core import ShapedArray
 from jax.extend.core import Primitive
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import batching, mlir
+from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array, PyTree
 
 from jaxmdp._src.support import mappings
 from jaxmdp._src.support.arrays import cast_floats, default_float, is_float
 from jaxmdp._src.support.batch import Batch, map_range
 from jaxmdp._src.support.derivatives import with_derivative
+from jaxmdp._src.support.entry import without_mesh
 from jaxmdp._src.support.types import pytree
 
 _LARGE_ARRAY = 4096
 
 
 class Routine(Protocol):
-    """Maps a batch to results that have its leading axes. It is hashed, like a static argument."""
+    """Maps a batch to results that have its leading axes. It is hashed, like a static argument.
 
-    def __call__(self, batch: Batch, *, on_cpu: bool) -> PyTree: ...
+    It `may_call_host`, by `jax.pure_callback`, only if compiled for a CPU alone, not for export.
+    """
+
+    def __call__(self, batch: Batch, *, on_cpu: bool, may_call_host: bool) -> PyTree: ...
 
 
 @pytree
@@ -40,36 +48,57 @@ class KeepDtype:
     arrays: PyTree
 
 
-def float64_primitive(name: str) -> Primitive:
-    """A primitive that runs a `Routine` in float64. It has no derivative rules."""
+def float64_primitive(name: str, batch_rule: Callable[..., tuple] | None = None) -> Primitive:
+    """A primitive that runs a `Routine` in float64. It has no derivative rules.
+
+    A `batch_rule(leaves, axes, **params)` replaces the default, which adds one leading axis.
+    """
     primitive = Primitive(name)
     primitive.multiple_results = True
 
     def result_types(*leaves: Any, depth: int, results: tuple, **_: Any) -> list:
-        sizes = Batch.of(leaves, depth).sizes
-        return [jax.core.ShapedArray(sizes + shape, dtype) for shape, dtype in results]
+        sizes, mesh = Batch.of(leaves, depth).sizes, jax.sharding.get_abstract_mesh()
+        whole = NamedSharding(mesh, PartitionSpec())
+        return [ShapedArray(sizes + shape, dtype, sharding=whole) for shape, dtype in results]
 
     def add_batch_axis(leaves: list[Array], axes: list, *, depth: int, **params: Any) -> tuple:
         results = primitive.bind(*with_batch_axis(leaves, axes), depth=depth + 1, **params)
         return results, [0] * len(results)
 
-    def lower(context: Any, *leaves: Any, on_cpu: bool, **params: Any) -> Any:
-        if on_cpu:
-            mappings.watch.make_room()
-        with jax.enable_x64():
-            run = mlir.lower_fun(partial(_run, on_cpu=on_cpu), multiple_results=True)
-            return run(context, *leaves, **params)
+    def batch(_: Any, leaves: list[Array], axes: list, **params: Any) -> tuple:
+        if all(axis is None for axis in axes):
+            return primitive.bind(*leaves, **params), [None] * len(params["results"])
+        return (batch_rule or add_batch_axis)(leaves, axes, **params)
 
     def run_eagerly(*leaves: Array, **params: Any) -> list[Array]:
-        with jax.disable_jit(False):
+        # To find a NaN, JAX would call this again without `jit`, and so on for ever.
+        with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
             return jax.jit(partial(primitive.bind, **params))(*leaves)
 
     primitive.def_impl(run_eagerly)
     primitive.def_abstract_eval(result_types)
-    batching.primitive_batchers[primitive] = add_batch_axis
-    mlir.register_lowering(primitive, partial(lower, on_cpu=False))
-    mlir.register_lowering(primitive, partial(lower, on_cpu=True), platform="cpu")
+    batching.fancy_primitive_batchers[primitive] = batch
+    mlir.register_lowering(primitive, partial(_lower, on_cpu=False))
+    mlir.register_lowering(primitive, partial(_lower, on_cpu=True), platform="cpu")
     return primitive
+
+
+def _lower(context: Any, *leaves: Any, on_cpu: bool, **params: Any) -> Any:
+    if on_cpu:
+        mappings.watch.make_room()
+    module, index = context.module_context, context.dim_var_values
+    may_call_host = on_cpu and not index and not module.lowering_parameters.for_export
+    if index and not jax.enable_x64.value:
+        # A program for several platforms passes its platform's index to every function in it, as
+        # the default integer. That widens here, so no function lowered outside can be reused.
+        wide = ir.RankedTensorType.get((), ir.IntegerType.get_signless(64))
+        context = context.replace(
+            dim_var_values=[stablehlo.convert(wide, value) for value in index],
+            module_context=module.replace(lowering_cache={}, cached_primitive_lowerings={}),
+        )
+    with jax.enable_x64():
+        run = partial(_run, on_cpu=on_cpu, may_call_host=may_call_host)
+        return mlir.lower_fun(run, multiple_results=True)(context, *leaves, **params)
 
 
 def with_batch_axis(leaves: list[Array], axes: list[int | None]) -> list[Array]:
@@ -86,12 +115,9 @@ def types_of(results: PyTree) -> tuple:
 def bind[T](primitive: Primitive, routine: Routine, arguments: PyTree, like: T) -> T:
     """Apply a `float64_primitive`. One member's results have the shapes and dtypes of `like`."""
     leaves, structure = jax.tree.flatten(arguments)
-    outputs = primitive.bind(
-        *map(jnp.asarray, leaves),
-        routine=routine,
-        structure=structure,
-        depth=0,
-        results=types_of(like),
+    params = {"routine": routine, "structure": structure, "depth": 0, "results": types_of(like)}
+    outputs = without_mesh(
+        lambda arrays: primitive.bind(*arrays, **params), [jnp.asarray(leaf) for leaf in leaves]
     )
     return jax.tree.unflatten(jax.tree.structure(like), outputs)
 
@@ -129,14 +155,14 @@ def _widen(tree: PyTree) -> PyTree:
 
 
 def _run(
-    *leaves: Array, routine: Routine, structure: Any, depth: int, results: tuple, on_cpu: bool
+    *leaves: Array, routine: Routine, structure: Any, depth: int, results: tuple, **platform: bool
 ) -> list[Array]:
     # XLA would otherwise spend seconds folding a model that the caller's `jit` closed over.
     guarded = [lax.optimization_barrier(x) if x.size > _LARGE_ARRAY else x for x in leaves]
     batch = Batch.of(_widen(structure.unflatten(guarded)), depth)
     if not len(batch):
         return [jnp.zeros(batch.sizes + shape, dtype) for shape, dtype in results]
-    outputs = jax.tree.leaves(routine(batch, on_cpu=on_cpu))
+    outputs = jax.tree.leaves(routine(batch, **platform))
     return [output.astype(dtype) for output, (_, dtype) in zip(outputs, results, strict=True)]
 
 
@@ -148,7 +174,7 @@ def _jitted[T](function: Callable[..., T]) -> Callable[..., T]:
 
 @cache
 def _memberwise(function: Callable[..., PyTree], chunk: int | None) -> Routine:
-    def routine(batch: Batch, *, on_cpu: bool) -> PyTree:
+    def routine(batch: Batch, *, on_cpu: bool, may_call_host: bool) -> PyTree:
         def run(arguments: PyTree) -> PyTree:
             return _jitted(function)(*arguments)
 
