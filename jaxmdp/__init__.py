@@ -21,6 +21,7 @@ from jaxmdp._src.evaluate.values import action_values, advantages, expected_retu
 from jaxmdp._src.frames import to_frame
 from jaxmdp._src.importers.environment import from_gymnasium
 from jaxmdp._src.importers.transition_table import from_table
+from jaxmdp._src.linear.inspection import solver_plans
 from jaxmdp._src.model import MDP, MRP, Sparse
 from jaxmdp._src.model.policy import policy_from_occupancy, softmax_policy
 from jaxmdp._src.optimize.policy_gradient import Optimization, optimize_policy
@@ -71,6 +72,7 @@ __all__ = [
     "solve",
     "solve_average",
     "solve_constrained",
+    "solver_plans",
     "state_distribution",
     "state_occupancy",
     "successor_matrix",

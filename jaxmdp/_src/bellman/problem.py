@@ -10,6 +10,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
+from jaxmdp._src.bellman.undiscounted import system_of
 from jaxmdp._src.kernels.graph import can_enter, reachable
 from jaxmdp._src.kernels.kernel import SHORT_AXIS, combine, over_actions
 from jaxmdp._src.linear import Discount, System, solve
@@ -132,7 +133,7 @@ class Evaluator:
     @cached_property
     def system(self) -> System:
         kernel, legal = self.model.kernel, self.model.action_mask
-        system = System.of(kernel, self.policy, self.discount, legal)
+        system = replace(system_of(kernel, self.policy, self.discount), legal=legal)
         if (recurrent := system.recurrent) is None or is_integer(self.policy):
             return system
         upsets = lax.cond(

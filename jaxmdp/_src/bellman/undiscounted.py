@@ -4,8 +4,28 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxmdp._src.kernels import Kernel
-from jaxmdp._src.kernels.graph import can_enter, fixed_point, repeatable
-from jaxmdp._src.support.types import ActionMask, Actions, Flag, PerAction, StateMask
+from jaxmdp._src.kernels.graph import can_enter, fixed_point, recurrent_states, repeatable
+from jaxmdp._src.linear import Discount, System
+from jaxmdp._src.support.batch import any_in_batch
+from jaxmdp._src.support.float64 import in_float64
+from jaxmdp._src.support.types import ActionMask, Actions, Flag, PerAction, Policy, StateMask
+
+
+def system_of(kernel: Kernel, policy: Policy, discount: Discount) -> System:
+    """I − γP for `policy`, which at γ = 1 is stopped at its recurrent states."""
+    if not discount.near_one:
+        return System(kernel, policy, discount)
+    # Asking about the whole batch keeps the answer shared along a sweep of γ.
+    recurrent = lax.cond(
+        any_in_batch(discount.is_one),
+        lambda: in_float64(_recurrent_states, kernel, policy),
+        lambda: jnp.zeros(kernel.shape[0], bool),
+    )
+    return System(kernel, policy, discount, recurrent)
+
+
+def _recurrent_states(kernel: Kernel, policy: Policy) -> StateMask:
+    return recurrent_states(kernel.under(policy))
 
 
 def ending_policy(kernel: Kernel, rewards: PerAction, legal: ActionMask) -> Actions:

@@ -6,8 +6,8 @@ from jax import lax
 from jaxmdp._src.bellman.problem import average
 from jaxmdp._src.control.search import Control, Progress
 from jaxmdp._src.kernels.kernel import over_actions
+from jaxmdp._src.linear.accuracy import ROUNDING
 from jaxmdp._src.linear.bounds import SAFETY, accumulate, advantage_noise
-from jaxmdp._src.linear.system import ROUNDING
 from jaxmdp._src.support.arrays import max_norm
 from jaxmdp._src.support.batch import any_in_batch
 from jaxmdp._src.support.types import ActionMask, PerAction, Scalar

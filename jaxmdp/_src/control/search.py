@@ -12,11 +12,11 @@ from jax import lax
 
 from jaxmdp._src.bellman.operator import Chooser
 from jaxmdp._src.bellman.stopping import MOST_BACKUPS, Stopping
-from jaxmdp._src.bellman.undiscounted import ending_policy
+from jaxmdp._src.bellman.undiscounted import ending_policy, system_of
 from jaxmdp._src.kernels import Kernel
 from jaxmdp._src.linear import Discount, System, solve
+from jaxmdp._src.linear.accuracy import ROUNDING
 from jaxmdp._src.linear.bounds import advantages_of
-from jaxmdp._src.linear.system import ROUNDING
 from jaxmdp._src.support.arrays import max_norm
 from jaxmdp._src.support.batch import any_in_batch
 from jaxmdp._src.support.types import (
@@ -62,7 +62,7 @@ class Control:
         return advantages_of(self.kernel, rewards, self.discount, values)
 
     def system(self, policy: Policy) -> System:
-        return System.of(self.kernel, policy, self.discount)
+        return system_of(self.kernel, policy, self.discount)
 
 
 class Progress(NamedTuple):

@@ -19,7 +19,8 @@ from jaxmdp._src.control.search import METHODS, Control, Progress, first_policy,
 from jaxmdp._src.control.solution import Solution, policy_tables
 from jaxmdp._src.kernels import Kernel
 from jaxmdp._src.linear import Discount
-from jaxmdp._src.linear.group import WORTH_ITERATING, factoring_chunk
+from jaxmdp._src.linear.factors import factoring_chunk
+from jaxmdp._src.linear.tuning import ITERATE_FROM
 from jaxmdp._src.model import MDP, Model, read_gamma
 from jaxmdp._src.model.process import check_model, in_default_float, split_over
 from jaxmdp._src.support.arrays import default_float, is_staged, is_traced
@@ -229,7 +230,7 @@ def _solve(
 def _fewest_together(kernel: Kernel) -> int:
     """Searches that factor at every step go in small teams, to fill the cores."""
     num_states = kernel.shape[0]
-    return min(8, factoring_chunk(num_states)) if num_states < WORTH_ITERATING else 1
+    return min(8, factoring_chunk(num_states)) if num_states < ITERATE_FROM else 1
 
 
 def _search(

@@ -7,8 +7,8 @@ from jaxmdp._src.bellman.stopping import Stopping
 from jaxmdp._src.linear import System, solve
 from jaxmdp._src.linear.bounds import SAFETY, accumulate, advantage_noise
 from jaxmdp._src.linear.factors import Factors
-from jaxmdp._src.linear.group import CACHE_ENTRIES
 from jaxmdp._src.linear.system import Equation
+from jaxmdp._src.linear.tuning import CACHE_ENTRIES
 from jaxmdp._src.support.arrays import max_norm
 from jaxmdp._src.support.batch import any_in_batch
 from jaxmdp._src.support.float64 import in_float64

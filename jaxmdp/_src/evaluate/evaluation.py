@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,14 +14,13 @@ from jaxmdp._src.bellman.problem import Problem, average
 from jaxmdp._src.bellman.stopping import MOST_BACKUPS, Stopping, is_proven
 from jaxmdp._src.evaluate.certificate import error_bound, longest_lifetime
 from jaxmdp._src.linear import System, solve, solve_and_keep
-from jaxmdp._src.linear.factors import Factors
-from jaxmdp._src.linear.group import factoring_chunk
-from jaxmdp._src.linear.primitive import TOLERANCE
+from jaxmdp._src.linear.accuracy import ROUNDING, TOLERANCE
+from jaxmdp._src.linear.factors import factoring_chunk
+from jaxmdp._src.linear.preconditioner import Preconditioner
 from jaxmdp._src.linear.solvers import bicgstab
-from jaxmdp._src.linear.solvers.lu import solve_directly
-from jaxmdp._src.linear.system import ROUNDING, Equation
+from jaxmdp._src.linear.system import Equation
 from jaxmdp._src.model import Model
-from jaxmdp._src.support.arrays import default_float, is_integer, max_norm
+from jaxmdp._src.support.arrays import is_integer, max_norm
 from jaxmdp._src.support.batch import any_in_batch
 from jaxmdp._src.support.checks import check_choice, check_count, check_fits, has_failed, poison
 from jaxmdp._src.support.derivatives import with_derivative
@@ -135,7 +134,7 @@ def _run(
         policy /= average(policy, jnp.ones_like(rewards))[:, None]
     state_rewards, reward_sizes = average(policy, rewards), average(policy, jnp.abs(rewards))
     system = System(*system.kernel.collapsed(policy), discount, system.recurrent, None)
-    equation = Equation.of(system, state_rewards, TOLERANCE[default_float()])
+    equation = Equation.of(system, state_rewards)
     is_finite = ~(system.excluded & (state_rewards != 0)).any()
     if method == "iterative":
         equation = replace(equation, excluded=None, rhs=state_rewards)
@@ -153,7 +152,7 @@ def _run(
         elif method == "krylov":
             # Near γ = 1 a residual at its floor can hide an error, which the next change reveals.
             ceiling = jnp.maximum(
-                max_norm(residual), max_norm(change) * ROUNDING / equation.tolerance
+                max_norm(residual), max_norm(change) * ROUNDING / TOLERANCE[equation.dtype]
             )
         else:
             ceiling = jnp.where(state.steps >= 1, 0, max_norm(residual))
@@ -172,7 +171,7 @@ def _run(
     def unfinished(state: _State) -> Flag:
         return may_start & ~has_settled(state) & (state.steps < limit) & jnp.isfinite(state.ceiling)
 
-    def step(carry: tuple[_State, Factors | None]) -> tuple[_State, Factors | None]:
+    def step(carry: tuple[_State, Any]) -> tuple[_State, Any]:
         state = carry[0]
         change, factors = correction(state.residual, state.steps)
         # Left to `vmap`, holding members still would give each a copy of the factors.
@@ -202,15 +201,18 @@ def _run(
 
 def _corrector(
     method: str, system: System, equation: Equation, keeps_factors: bool
-) -> Callable[[PerState, Count], tuple[PerState, Factors | None]]:
-    def correct(residual: PerState, steps: Count) -> tuple[PerState, Factors | None]:
+) -> Callable[[PerState, Count], tuple[PerState, Any]]:
+    def correct(residual: PerState, steps: Count) -> tuple[PerState, Any]:
         if method == "iterative":
             return residual, None
         if method == "direct":
-            return solve_directly(replace(equation, rhs=residual)), None
+            return solve(system, residual, is_direct=True), None
         if method == "krylov":
-            length = jnp.int32(4) << jnp.minimum(steps, 16)
-            return bicgstab.correct(equation, residual, jnp.zeros(()), only_round=length)[0], None
+            inverse, budget = (
+                Preconditioner.of(equation, on_cpu=False),
+                64 << jnp.minimum(steps, 16),
+            )
+            return bicgstab.correct(inverse, residual, 1e-12 * max_norm(residual), budget)[0], None
         if keeps_factors:
             return solve_and_keep(system, residual, transpose=False, guess=None)
         return solve(system, residual), None

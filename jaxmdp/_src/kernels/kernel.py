@@ -107,6 +107,10 @@ class Kernel(ABC):
         """The next states, if the storage itself shows that there is only one."""
         return None
 
+    @property
+    def has_entries(self) -> bool:
+        return type(self).entries is not Kernel.entries
+
     def entries(self) -> Entries | None:
         """Every stored transition, if the storage lists them. Probabilities may be 0 or repeat."""
         return None

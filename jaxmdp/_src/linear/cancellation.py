@@ -5,28 +5,29 @@ from collections.abc import Callable
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from jaxmdp._src.linear.discount import Discount
-from jaxmdp._src.linear.solvers.refinement import FLOOR
 from jaxmdp._src.support.batch import any_in_batch
 
-Columns = Float[Array, "S *B"]
+type Columns = Float[Array, "S *B"]
 
-_LEAST_SHARE = float(np.finfo(np.float64).eps) / FLOOR
+_LEAST_SHARE = float(np.finfo(np.float64).eps) / 1e-6
+"""Below this share of the total of its terms' sizes, a solution has under six digits."""
 
 
-def unless_cancelled(
+def is_lost(solution: Columns, rhs: Columns, gross: Columns) -> Bool[Array, "*B"]:
+    """Even a method without subtraction errs by a rounding of `gross`, the solution for |rhs|."""
+    size = jnp.maximum(jnp.abs(solution), jnp.abs(rhs)).max(axis=0)
+    return size < _LEAST_SHARE * gross.max(axis=0)
+
+
+def survives_cancelling(
     solve: Callable[[Columns], Columns], rhs: Columns, solution: Columns, discount: Discount
-) -> Columns:
-    """A method without subtraction errs by a rounding of its solution for |rhs|."""
-
-    def checked() -> Columns:
-        size = jnp.maximum(jnp.abs(solution), jnp.abs(rhs)).max(axis=0, keepdims=True)
-        gross = solve(jnp.abs(rhs)).max(axis=0, keepdims=True)
-        return jnp.where(size < _LEAST_SHARE * gross, jnp.nan, solution)
-
+) -> Bool[Array, "*B"]:
+    """The opposite of `is_lost`, with a second solve only if γ is near enough to 1 to need it."""
+    every = jnp.ones(rhs.shape[1:], bool)
     if not discount.near_one:
-        return solution
+        return every
     is_at_risk = any_in_batch((discount.complement < _LEAST_SHARE).any())
-    return lax.cond(is_at_risk, checked, lambda: solution)
+    return lax.cond(is_at_risk, lambda: ~is_lost(solution, rhs, solve(jnp.abs(rhs))), lambda: every)

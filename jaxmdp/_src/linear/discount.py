@@ -70,4 +70,5 @@ class Discount:
     def checked(self) -> "Discount":
         """This discount as arrays of the default float, and NaN if γ is outside [0, 1]."""
         pair = jnp.asarray(self.given, float), jnp.asarray(self.distance, float)
-        return Discount(*poison(pair, self.is_valid), self.near_one, self.remainder)
+        given, distance = poison(pair, self.is_valid)
+        return Discount(given, distance, self.near_one, self.remainder)

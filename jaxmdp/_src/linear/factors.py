@@ -1,19 +1,21 @@
 """LU factors of I − γP: from LAPACK, or without subtraction for a chain that lives too long."""
 
-from dataclasses import replace
-
 import jax.numpy as jnp
 from jax import lax
 from jax.scipy.linalg import solve_triangular
-from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
+from jaxmdp._src.linear import tuning
 from jaxmdp._src.support.arrays import matmul
 from jaxmdp._src.support.batch import even_parts
 from jaxmdp._src.support.types import Count, Flag, Matrix, PerState, pytree, static
 
-WORTH_FLOAT32 = 256
-"""From this many states, float32 factors save more than their corrections cost."""
+
+def factoring_chunk(num_states: int) -> int:
+    """How many matrices a CPU should factor in one call."""
+    if num_states >= tuning.ITERATE_FROM:
+        return 2 if num_states <= tuning.PAIR_LU_UP_TO else 1
+    return 4 * tuning.CACHE_ENTRIES // num_states**2
 
 
 def panels(num_states: int) -> tuple[int, int]:
@@ -30,26 +32,24 @@ def with_leaks(moves: Matrix, leaks: PerState, size: int) -> Float[Array, "N N+1
 
 @pytree
 class Factors:
-    """They serve the transpose too."""
+    """With these, both I − γP and its transpose are solved in O(S²)."""
 
     packed: Float[Array, "S*S"]
     """The LU factors of the tilted transpose, by column. XLA would copy a matrix at each branch."""
     is_set: Flag
     is_exact: bool = static(default=False)
     """Whether they were found without subtraction, so that their solutions need no check."""
-    low: Float[Array, "S*S"] | None = None
-    """What float32 leaves of float64 factors, while a caller without float64 holds them."""
 
     @classmethod
-    def of(cls, matrix: Matrix, dtype: DTypeLike = float) -> "Factors":
+    def of(cls, matrix: Matrix) -> "Factors":
         """They are not set if LAPACK swapped rows, which takes a matrix all but singular."""
         # The transpose is already in LAPACK's layout, and has a dominant diagonal.
-        factors, swaps, _ = lax.linalg.lu((matrix * _tilt(len(matrix))[None]).astype(dtype).T)
+        factors, swaps, _ = lax.linalg.lu((matrix * _tilt(len(matrix))[None]).T)
         return cls(factors.T.ravel(), (swaps == jnp.arange(len(swaps), dtype=swaps.dtype)).all())
 
     @classmethod
     def without_subtraction(cls, moves: Matrix, leaks: PerState) -> "Factors":
-        """The algorithm of `elimination.py` in panels, so that matrix products do the work."""
+        """The algorithm of `solvers/gth.py` in panels, so that matrix products do the work."""
         num_states = len(leaks)
         count, width = panels(num_states)
         table = with_leaks(moves, leaks, count * width)
@@ -60,31 +60,15 @@ class Factors:
 
     @classmethod
     def blank(cls, num_states: int, *batch: int) -> "Factors":
-        dtype = jnp.float32 if num_states >= WORTH_FLOAT32 else jnp.float64
-        return cls(jnp.zeros((*batch, num_states**2), dtype), jnp.zeros(batch, bool))
-
-    def in_float32(self) -> "Factors":
-        if self.packed.dtype == jnp.float32:
-            return self
-        high = self.packed.astype(jnp.float32)
-        low = (self.packed - high.astype(jnp.float64)).astype(jnp.float32)
-        return replace(self, packed=high, low=low)
-
-    def restored(self) -> "Factors":
-        """The inverse of `in_float32`, to 48 bits."""
-        if self.low is None:
-            return self
-        return replace(self, packed=self.packed.astype(float) + self.low.astype(float), low=None)
+        return cls(jnp.zeros((*batch, num_states**2)), jnp.zeros(batch, bool))
 
     def solve(self, rhs: PerState, transpose: bool) -> PerState:
         factors, tilt = self.packed.reshape(len(rhs), len(rhs)).T, _tilt(len(rhs))
         if transpose:
-            tilted = (tilt * rhs).astype(factors.dtype)
-            half = solve_triangular(factors, tilted, lower=True, unit_diagonal=True)
-            return solve_triangular(factors, half).astype(float)
-        half = solve_triangular(factors, rhs.astype(factors.dtype), trans=1)
-        whole = solve_triangular(factors, half, trans=1, lower=True, unit_diagonal=True)
-        return tilt * whole.astype(float)
+            half = solve_triangular(factors, tilt * rhs, lower=True, unit_diagonal=True)
+            return solve_triangular(factors, half)
+        half = solve_triangular(factors, rhs, trans=1)
+        return tilt * solve_triangular(factors, half, trans=1, lower=True, unit_diagonal=True)
 
 
 def _tilt(num_states: int) -> PerState:

@@ -1,6 +1,6 @@
 """The whole of (I − γP)⁻¹, by Gauss-Jordan elimination in panels.
 
-As in `elimination.py` nothing is subtracted, so every entry keeps its relative accuracy.
+As in `solvers/gth.py` nothing is subtracted, so every entry keeps its relative accuracy.
 """
 
 import jax
@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxmdp._src.linear.factors import panels, with_leaks
-from jaxmdp._src.linear.group import CACHE_ENTRIES
 from jaxmdp._src.linear.primitive import solve
 from jaxmdp._src.linear.system import System, moves_and_leaks
+from jaxmdp._src.linear.tuning import CACHE_ENTRIES
 from jaxmdp._src.support.arrays import matmul
 from jaxmdp._src.support.derivatives import with_derivative
 from jaxmdp._src.support.float64 import in_float64

@@ -12,23 +12,18 @@ from jax.interpreters import ad
 from jax.lax import stop_gradient
 from jaxtyping import Array
 
-from jaxmdp._src.linear.factors import Factors
-from jaxmdp._src.linear.group import (
-    FACTORABLE,
-    WORTH_ITERATING,
-    Options,
-    Solved,
-    Task,
-    factoring_chunk,
-)
-from jaxmdp._src.linear.plan import TINY, solve_batch
-from jaxmdp._src.linear.solvers.lu import exact_factors
+from jaxmdp._src.kernels import Kernel
+from jaxmdp._src.linear import tuning
+from jaxmdp._src.linear.dispatch import solve_batch
+from jaxmdp._src.linear.factors import Factors, factoring_chunk
+from jaxmdp._src.linear.group import Options, Task
+from jaxmdp._src.linear.solvers.sparse_lu import HostFactors
 from jaxmdp._src.linear.system import Equation, System
 from jaxmdp._src.support.arrays import default_float, is_float
 from jaxmdp._src.support.batch import Batch
+from jaxmdp._src.support.bits import from_bits, to_bits
 from jaxmdp._src.support.derivatives import is_zero, sparse_jvp, undifferentiable_at
 from jaxmdp._src.support.float64 import (
-    KeepDtype,
     bind,
     float64_primitive,
     in_float64,
@@ -37,11 +32,7 @@ from jaxmdp._src.support.float64 import (
 )
 from jaxmdp._src.support.types import PerState, Scalar
 
-TOLERANCE = {np.dtype(np.float32): 2e-7, np.dtype(np.float64): 1e-9}
-"""The relative error that a solve may leave, before its result is rounded."""
-
-_MOST_KEPT = 2**21
-"""The most entries of factors that a solve hands on. Clearing room for them is never free."""
+type AnyFactors = Factors | HostFactors
 
 
 def solve(
@@ -51,94 +42,98 @@ def solve(
     transpose: bool = False,
     slack: Scalar | float = 0.0,
     guess: PerState | None = None,
-    factors: Factors | None = None,
+    factors: AnyFactors | None = None,
     may_cancel: bool = True,
+    is_direct: bool = False,
 ) -> PerState:
-    """x = (I − γP)⁻¹ rhs, or (I − γPᵀ)⁻¹ rhs, and NaN where that could not be certified.
+    """x = (I − γP)⁻¹ rhs, or (I − γPᵀ)⁻¹ rhs, and NaN unless each entry could be certified.
 
-    A positive `slack` also accepts any x whose residual is that small. A `guess` may save time, as
-    may the `factors` of the same system. Unless it `may_cancel`, x is also NaN if it is lost in the
-    rounding of terms of both signs.
+    Args:
+        slack: if positive, any x will do whose residual has this norm, or that is right in norm.
+        guess: where an iteration starts.
+        factors: those of the same system, which may save time.
+        may_cancel: if false, x is also NaN if it is lost in the rounding of terms of both signs.
+        is_direct: use a dense LU, whatever the plan would have been.
     """
     chex.assert_shape(rhs, system.kernel.shape[:1])
-    task = Task(
-        rhs, jnp.asarray(slack, rhs.dtype), system, stop_gradient(guess), KeepDtype(factors)
-    )
-    is_partial = guess is not None or not isinstance(slack, float)
-    routine = _Solve(transpose, TOLERANCE[rhs.dtype], is_partial, may_cancel)
-    return bind(_solve_p, routine, task, like=rhs)
+    task = Task(rhs, jnp.asarray(slack, rhs.dtype), system, stop_gradient(guess), factors)
+    is_warm = guess is not None or not isinstance(slack, float)
+    return bind(_solve_p, _Solve(transpose, rhs.dtype, is_direct, is_warm, may_cancel), task, rhs)
 
 
 def solve_and_keep(
-    system: System, rhs: PerState, *, transpose: bool, guess: PerState | None
-) -> tuple[PerState, Factors | None]:
+    system: System, rhs: PerState, *, transpose: bool = False, guess: PerState | None = None
+) -> tuple[PerState, AnyFactors | None]:
     """`solve`, and whatever factors it came to need."""
-    task = Task(rhs, jnp.zeros((), rhs.dtype), system, stop_gradient(guess), KeepDtype(None))
-    routine = _Solve(transpose, TOLERANCE[rhs.dtype], guess is not None)
+    task = Task(rhs, jnp.zeros((), rhs.dtype), system, stop_gradient(guess))
+    routine = _Solve(transpose, rhs.dtype, is_warm=guess is not None)
     leaves, structure = jax.tree.flatten(task)
     return _keeping(leaves, routine=routine, structure=structure, depth=0, results=types_of(rhs))
 
 
-def factor(system: System) -> Factors | None:
-    """Factors with which solves are quick and right to rounding, or None if they are no gain."""
-    num_states = system.kernel.shape[0]
-    is_factorable = system.kernel.is_dense or num_states <= FACTORABLE
-    if not is_factorable or num_states <= TINY or default_float() != np.float64:
+def factor(system: System) -> AnyFactors | None:
+    """Factors for many solves of a long-lived chain, or None if they would be no gain."""
+    kernel, size = system.kernel, system.kernel.shape[0]
+    if size <= tuning.TINY or default_float() != np.float64:
         return None
-    return in_float64(_exact_factors, system, chunk=factoring_chunk(num_states))
+    if kernel.has_entries and size > tuning.DENSE_WORKSPACE_STATES:
+        return solve_and_keep(system, jnp.ones(size))[1]
+    if kernel.is_dense or size <= tuning.DENSE_WORKSPACE_STATES:
+        return in_float64(_exact_factors, system, chunk=factoring_chunk(size))
+    return None
 
 
 def _exact_factors(system: System) -> Factors:
-    return exact_factors(Equation.of(system, jnp.zeros(system.kernel.shape[0]), 0.0))
+    equation = Equation.of(system, jnp.zeros(system.kernel.shape[0]))
+    return Factors.without_subtraction(*equation.moves_and_leaks())
 
 
 class _Solve(Options):
-    def __call__(self, batch: Batch, *, on_cpu: bool, may_call_host: bool) -> Solved:
-        if (known := batch.tree.factors.arrays) is not None:
-            batch = replace(batch, tree=batch.tree._replace(factors=KeepDtype(known.restored())))
-        solutions, factors = solve_batch(batch, self, on_cpu)
-        return Solved(solutions, factors and self.for_caller(factors))
+    def __call__(self, batch: Batch, *, on_cpu: bool, may_call_host: bool) -> tuple:
+        batch = replace(batch, tree=batch.tree._replace(factors=from_bits(batch.tree.factors)))
+        solutions, _, factors = solve_batch(batch, self, on_cpu, may_call_host)
+        return solutions, self.for_caller(factors)
 
-    def for_caller(self, factors: Factors) -> Factors:
-        is_float32 = self.tolerance == TOLERANCE[np.dtype(np.float32)]
-        return factors.in_float32() if is_float32 else factors
-
-    def factor_types(self, num_states: int) -> Factors:
-        with jax.enable_x64():
-            return jax.eval_shape(lambda: self.for_caller(Factors.blank(num_states)))
+    def for_caller(self, factors: AnyFactors | None) -> AnyFactors | None:
+        return to_bits(factors) if self.dtype == np.float32 else factors
 
 
-def _has_room(sizes: tuple[int, ...], num_states: int) -> bool:
-    return math.prod(sizes) * num_states**2 <= _MOST_KEPT
+def _factors_to_keep(kernel: Kernel, sizes: tuple[int, ...]) -> Any:
+    """Their class, or None. Room for dense ones must be cleared even if backups suffice."""
+    num_states = kernel.shape[0]
+    if kernel.has_entries and num_states >= tuning.SPARSE_LU_FROM:
+        return HostFactors
+    is_factored = num_states > tuning.TINY and (kernel.is_dense or num_states < tuning.ITERATE_FROM)
+    has_room = math.prod(sizes) * num_states**2 <= tuning.KEPT_FACTOR_ENTRIES
+    return Factors if is_factored and has_room else None
 
 
 def _keeping(
     leaves: list[Array], *, routine: _Solve, results: tuple, **params: Any
-) -> tuple[Array, Factors | None]:
+) -> tuple[Array, AnyFactors | None]:
     """Apply the primitive, and ask for its factors unless it has some or they are not worth it."""
     task, sizes = params["structure"].unflatten(leaves), Batch.of(leaves, params["depth"]).sizes
-    num_states, types = task.rhs.shape[-1], None
-    is_factored = num_states > TINY and (
-        task.system.kernel.is_dense or num_states < WORTH_ITERATING
-    )
-    if is_factored and task.factors.arrays is None and _has_room(sizes, num_states):
-        routine, types = replace(routine, keeps_factors=True), routine.factor_types(num_states)
+    kernel, types = task.system.kernel, None
+    if task.factors is None and (kind := _factors_to_keep(kernel, sizes)):
+        routine = replace(routine, keeps=kind)
+        with jax.enable_x64():
+            types = jax.eval_shape(lambda: routine.for_caller(kind.blank(kernel.shape[0])))
     results = results[:1] + types_of(types)
     solution, *kept = _solve_p.bind(*leaves, routine=routine, results=results, **params)
     return solution, jax.tree.unflatten(jax.tree.structure(types), kept)
 
 
 def _solution_only(params: dict[str, Any], **options: bool) -> dict[str, Any]:
-    routine = replace(params["routine"], keeps_factors=False, **options)
+    routine = replace(params["routine"], keeps=None, **options)
     return params | {"routine": routine, "results": params["results"][:1]}
 
 
 def _batch(leaves: list[Array], axes: list, *, depth: int, **params: Any) -> tuple[list, list]:
     """A large batch keeps no factors, and gives one blank for all its members instead."""
     leaves = with_batch_axis(leaves, axes)
-    sizes, num_states = Batch.of(leaves, depth + 1).sizes, leaves[0].shape[-1]
+    sizes, task = Batch.of(leaves, depth + 1).sizes, params["structure"].unflatten(leaves)
     blank = []
-    if params["routine"].keeps_factors and not _has_room(sizes, num_states):
+    if params["routine"].keeps and not _factors_to_keep(task.system.kernel, sizes):
         blank = [jnp.zeros(sizes[1:] + shape, dtype) for shape, dtype in params["results"][1:]]
         params = _solution_only(params)
     results = _solve_p.bind(*leaves, depth=depth + 1, **params)
@@ -170,12 +165,12 @@ def _jvp(primals: list[Array], tangents: list[Any], **params: Any) -> tuple[list
         terms.append(
             sparse_jvp(lambda leaves: steps([*primals[:2], *leaves]), primals[2:], system_tangents)
         )
-    results = [solution, *jax.tree.leaves(factors if params["routine"].keeps_factors else None)]
+    results = [solution, *jax.tree.leaves(factors if params["routine"].keeps else None)]
     zeros = [ad.Zero(jax.typeof(result).to_tangent_aval()) for result in results]
     if not terms:
         return results, zeros
     task = structure.unflatten([sum(terms[1:], terms[0]), *primals[1:]])
-    task = task if factors is None else task._replace(factors=KeepDtype(factors))
+    task = task if factors is None else task._replace(factors=factors)
     leaves, with_factors = jax.tree.flatten(task)
     params = _solution_only(params, may_cancel=True) | {"structure": with_factors}
     [tangent] = _solve_p.bind(*leaves, **params)

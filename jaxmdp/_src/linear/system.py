@@ -1,18 +1,21 @@
 """The matrix I − γP of a policy, as callers state it and as the solvers apply it."""
 
+from dataclasses import replace
+from typing import Any
+
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from jaxmdp._src.kernels import Chain, Kernel
-from jaxmdp._src.kernels.graph import recurrent_states
 from jaxmdp._src.linear.discount import Discount
 from jaxmdp._src.support.arrays import max_norm
 from jaxmdp._src.support.batch import any_in_batch
-from jaxmdp._src.support.float64 import in_float64
 from jaxmdp._src.support.types import (
     ActionMask,
     Flag,
+    Matrix,
     PerState,
     Policy,
     Scalar,
@@ -21,40 +24,21 @@ from jaxmdp._src.support.types import (
     static,
 )
 
-ROUNDING = 1e-15
-"""The float64 rounding of a residual, relative to the solution."""
-
 
 @pytree
 class System:
-    """I − γP, with P the chain that `policy` induces on `kernel`.
-
-    At γ = 1 that is singular, so it is restricted to the transient states: on `recurrent` ones the
-    right-hand side is ignored and the solution is 0.
-    """
+    """I − γP, with P the chain that `policy` induces on `kernel`."""
 
     kernel: Kernel
     policy: Policy
     discount: Discount
-    recurrent: StateMask | None
-    legal: ActionMask | None
+    recurrent: StateMask | None = None
+    """At γ = 1 the matrix is singular, so the chain is stopped at these states: their right-hand
+    side is ignored, and their solution is 0. Every state must be able to reach one."""
+    legal: ActionMask | None = None
     """Where the policy has a derivative. Applied to the policy itself, it could batch it."""
     exits: ActionMask | None = None
-    """Actions that would upset a recurrent state. At γ = 1 the solution jumps if they are taken."""
-
-    @classmethod
-    def of(
-        cls, kernel: Kernel, policy: Policy, discount: Discount, legal: ActionMask | None = None
-    ) -> "System":
-        if not discount.near_one:
-            return cls(kernel, policy, discount, None, legal)
-        # Asking about the whole batch keeps the answer shared along a sweep of γ.
-        recurrent = lax.cond(
-            any_in_batch(discount.is_one),
-            lambda: in_float64(_recurrent_states, kernel, policy),
-            lambda: jnp.zeros(kernel.shape[0], bool),
-        )
-        return cls(kernel, policy, discount, recurrent, legal)
+    """Actions that would make the solution jump at γ = 1, if they had any probability."""
 
     @property
     def excluded(self) -> StateMask:
@@ -62,10 +46,6 @@ class System:
         if self.recurrent is None:
             return jnp.zeros(self.kernel.shape[0], bool)
         return self.recurrent & self.discount.is_one
-
-
-def _recurrent_states(kernel: Kernel, policy: Policy) -> StateMask:
-    return recurrent_states(kernel.under(policy))
 
 
 @pytree
@@ -77,17 +57,19 @@ class Equation:
     excluded: StateMask | None
     rhs: PerState
     slack: Scalar
-    """A residual that the caller accepts, however large an error it may mean."""
+    """If positive, a norm of the residual that the caller accepts, whatever error it may mean."""
+    unit: Scalar | float
+    """What the caller's 1 has been scaled to."""
     transpose: bool = static()
-    tolerance: float = static()
-    """The error allowed, relative to the solution."""
+    dtype: np.dtype = static()
+    """The float of the caller's result."""
 
     @classmethod
     def of(
         cls,
         system: System,
         rhs: PerState,
-        tolerance: float,
+        dtype: Any = np.float64,
         *,
         chain: Chain | None = None,
         slack: Scalar | float = 0.0,
@@ -99,9 +81,15 @@ class Equation:
         if excluded is not None:
             # A NaN is kept: it may be the only sign, in a gradient, that there is no finite value.
             rhs = jnp.where(excluded & jnp.isfinite(rhs), 0, rhs)
-        return cls(
-            chain, system.discount, excluded, rhs, jnp.asarray(slack, float), transpose, tolerance
-        )
+        slack = jnp.asarray(slack, float)
+        return cls(chain, system.discount, excluded, rhs, slack, 1.0, transpose, np.dtype(dtype))
+
+    def magnified(self) -> "Equation":
+        """XLA flushes tiny terms to 0, so a solution near the least float is found scaled up."""
+        if self.dtype == np.float32:
+            return self
+        unit = jnp.where(max_norm(self.rhs) < 1e100, 2.0**100, 1)
+        return replace(self, rhs=unit * self.rhs, slack=unit * self.slack, unit=unit)
 
     def restrict(self, x: PerState) -> PerState:
         return x if self.excluded is None else jnp.where(self.excluded, 0, x)
@@ -133,19 +121,12 @@ class Equation:
         is_near_one = any_in_batch(self.discount.is_near_one)
         return lax.cond(is_near_one, self.regrouped_residual, self.plain_residual, x)
 
-    def goal(self, size: Scalar) -> Scalar:
-        """The residual at which an iteration stops, for a solution whose norm is `size`."""
-        relative = jnp.maximum(self.tolerance * self.discount.complement / 2, ROUNDING)
-        return jnp.maximum(relative * size, self.slack)
-
-    def certifies(self, residual: Scalar, size: Scalar) -> Flag:
-        """Whether these norms of the residual and the solution prove it accurate enough."""
-        allowed = (self.tolerance * self.discount.complement - ROUNDING) * size
-        return (residual <= jnp.maximum(allowed, self.slack)) & jnp.isfinite(size)
+    def moves_and_leaks(self) -> tuple[Matrix, PerState]:
+        return moves_and_leaks(self.chain.matrix(), self.discount, self.excluded)
 
     @property
-    def is_hopeless(self) -> Flag:
-        """Whether the input was poisoned, so that the answer is NaN without any work."""
+    def has_bad_input(self) -> Flag:
+        """Whether the answer is NaN without any work."""
         return ~(jnp.isfinite(self.rhs).all() & self.discount.is_valid)
 
 

@@ -58,7 +58,7 @@ class Landscape:
         evaluator = Problem(self.mdp, self.discount, policy).prepare()
         discount = evaluator.discount
         chain = self.mdp.kernel.merge(evaluator.policy)
-        system = System.of(chain, jnp.zeros(self.mdp.num_states, jnp.int32), discount)
+        system = System(chain, jnp.zeros(self.mdp.num_states, jnp.int32), discount)
 
         guesses = guess or (None, None)
         visits, factors = solve_and_keep(system, self.mdp.initial, transpose=True, guess=guesses[0])

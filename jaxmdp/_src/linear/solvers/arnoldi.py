@@ -5,20 +5,26 @@ Each γ then costs a solve with the small matrix I − γH, and its residual is 
 """
 
 import math
-from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Float
 
+from jaxmdp._src.kernels import Dense
+from jaxmdp._src.kernels.graph import fixed_point
+from jaxmdp._src.linear import accuracy, tuning
+from jaxmdp._src.linear.group import Attempt, Group
+from jaxmdp._src.linear.solvers.series import common_rhs
 from jaxmdp._src.linear.system import Equation
 from jaxmdp._src.support.arrays import dot, matmul
-from jaxmdp._src.support.types import Count, Flag, Matrix, PerState, Scalar
+from jaxmdp._src.support.types import Count, Flag, PerState, Scalar
 
 _BLOCK = 24
 """The basis is read this many vectors at a time, which skips its unused rows."""
+_SERIES_REACH = 40
+"""With 1 − γ over this divided by S, a power series is exact within S terms."""
 
 
 class Basis(NamedTuple):
@@ -31,12 +37,56 @@ class Basis(NamedTuple):
     """The norm of h q."""
 
 
-def usual_limit(num_states: int) -> int:
-    """Enough vectors for a chain that diffuses over a plane, as a gridworld does."""
-    return min(num_states, 32 + 10 * math.isqrt(num_states))
+def arnoldi(group: Group, so_far: Attempt) -> Attempt:
+    """A basis for the Krylov space of the right-hand side, grown until the highest γ is solved."""
+    size, sparse_group = group.num_states, group
+    assert group.chain is not None
+    if not group.chain.kernel.is_dense:
+        dense = Dense(group.chain.matrix()[:, None])
+        group = replace(group, chain=dense.under(jnp.zeros(size, jnp.int32)))
+    # Enough vectors for a chain that diffuses over a plane, as a gridworld does.
+    limit = min(size, 32 + 10 * math.isqrt(size))
+    if group.count < tuning.FULL_BASIS_GAMMAS:
+        limit = min(limit, group.count * size // 50)
+    complements = group.map(lambda index: group.equation(index).discount.complement)
+    hardest = group.equation(jnp.where(complements > 0, complements, 2).argmin().astype(jnp.int32))
+    seed = common_rhs(group)
+    # The more uneven the seed, the smaller the least entry of a solution may be.
+    evenness = jnp.maximum(jnp.abs(seed).min() / hardest.norm(seed), 1e-6)
+    reduction = jnp.minimum(
+        accuracy.TOLERANCE[hardest.dtype] / 2, accuracy.ENTRY_TOLERANCE * evenness
+    ) * jnp.maximum(hardest.discount.complement, 1e-6)
+    if group.tasks.axes_of(group.tasks.tree.rhs):
+        # The right-hand sides of d/dγ lie in the seed's Krylov space, given a few more vectors.
+        reduction /= 500
+    basis = _krylov_basis(seed, hardest, jnp.maximum(reduction, 1e-16), limit)
+    return _solve_in_basis(basis, sparse_group)
 
 
-def krylov_basis(seed: PerState, hardest: Equation, reduction: Scalar, limit: int) -> Basis:
+def hessenberg(group: Group, so_far: Attempt) -> Attempt:
+    """LAPACK's Hessenberg reduction: a complete basis, for any chain and right-hand side.
+
+    It runs only if it would serve enough members, of those that a power series would be slow for.
+    """
+
+    def reduce() -> Attempt:
+        matrix = group.equation(0).chain.matrix()
+        packed, scales = lax.linalg.hessenberg(matrix.T if group.options.transpose else matrix)
+        inner = lax.linalg.householder_product(packed[1:, :-1], scales)
+        vectors = jnp.pad(inner.T, ((1, 0), (1, 0))).at[0, 0].set(1)
+        columns = jnp.pad(jnp.triu(packed, -1).T, ((0, 0), (0, 1)))
+        return _solve_in_basis(
+            Basis(vectors, columns, jnp.int32(len(matrix)), jnp.zeros(())), group
+        )
+
+    complements = group.map(lambda index: group.equation(index).discount.complement)
+    is_slow = complements * group.num_states < _SERIES_REACH
+    is_slow |= bool(group.tasks.axes_of(group.tasks.tree.rhs))
+    served = ~so_far.certified & (complements >= tuning.NEAR_ONE) & is_slow
+    return lax.cond(served.sum() >= tuning.FULL_BASIS_GAMMAS // 2, reduce, group.no_attempt)
+
+
+def _krylov_basis(seed: PerState, hardest: Equation, reduction: Scalar, limit: int) -> Basis:
     """Add vectors until the residual of `seed` in the `hardest` equation falls by `reduction`."""
     first = seed / jnp.sqrt(dot(seed, seed))
     wanted = reduction * hardest.norm(first)
@@ -83,32 +133,25 @@ def _orthogonalize(
     return lax.fori_loop(jnp.int32(0), 2 * blocks, remove, (vector, jnp.zeros(len(vectors))))
 
 
-def complete_basis(matrix: Matrix) -> Basis:
-    """LAPACK's Hessenberg reduction, which serves any chain and right-hand side. CPU only."""
-    packed, scales = lax.linalg.hessenberg(matrix)
-    inner = lax.linalg.householder_product(packed[1:, :-1], scales)
-    vectors = jnp.pad(inner.T, ((1, 0), (1, 0))).at[0, 0].set(1)
-    columns = jnp.pad(jnp.triu(packed, -1).T, ((0, 0), (0, 1)))
-    return Basis(vectors, columns, jnp.int32(len(matrix)), jnp.zeros(()))
-
-
-def solve_in_basis(
-    basis: Basis, member: Callable[[Count], Equation], count: int
-) -> tuple[Float[Array, "B S"], Bool[Array, "B"]]:
-    """Each member's solution within the basis, and whether it is certified."""
+def _solve_in_basis(basis: Basis, group: Group) -> Attempt:
+    """The error is known only in norm, so it must be small beside the least entry."""
     vectors, columns, size, overhang = basis
+    shared, sources = group.equation(0), group.tasks.tree.rhs.reshape(-1, group.num_states) != 0
+    # Outside these states every solution is exactly 0.
+    support = fixed_point(lambda seen: seen | (shared.move(1.0 * seen) > 0), sources.any(axis=0))
 
-    def solve(index: Count) -> tuple[PerState, Flag]:
-        equation = member(index)
+    def solve(index: Count) -> Attempt:
+        equation = group.equation(index)
         gamma, parts = equation.discount.gamma, matmul(vectors, equation.rhs)
         weights = _solve_shifted(columns[:, :-1], size, gamma, parts)
-        solution = matmul(weights, vectors)
+        x = jnp.where(support, matmul(weights, vectors), 0)
         outside = equation.norm(equation.rhs - matmul(parts, vectors))
-        residual = outside + gamma * jnp.abs(weights[size - 1]) * overhang
-        certified = equation.certifies(residual, equation.norm(solution))
-        return solution, certified & ~equation.discount.is_one
+        norms = outside + gamma * jnp.abs(weights[size - 1]) * overhang, equation.norm(x)
+        least = jnp.where(support, jnp.abs(x) + jnp.abs(equation.rhs), jnp.inf).min()
+        certified = accuracy.passes_in_norm(equation, *norms) & ~equation.discount.is_one
+        return Attempt(x, certified & accuracy.norm_proves_entries(equation, *norms, least))
 
-    return jax.vmap(solve)(jnp.arange(count, dtype=jnp.int32))
+    return group.map(solve)
 
 
 def _solve_shifted(

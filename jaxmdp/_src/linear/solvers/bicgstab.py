@@ -1,134 +1,116 @@
-"""The solver for large sparse chains that mix slowly: BiCGSTAB, with backups when it falters."""
+"""BiCGSTAB (van der Vorst, 1992), for large chains that mix slowly, with backups if it falters."""
 
-from functools import partial
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
 
-from jaxmdp._src.kernels.kernel import SHORT_AXIS
-from jaxmdp._src.linear.solvers.band import Band
-from jaxmdp._src.linear.solvers.refinement import refine
-from jaxmdp._src.linear.system import ROUNDING, Equation
+from jaxmdp._src.linear import tuning
+from jaxmdp._src.linear.group import Attempt, Group
+from jaxmdp._src.linear.preconditioner import Preconditioner
+from jaxmdp._src.linear.refinement import Correction, refine
+from jaxmdp._src.linear.system import Equation
 from jaxmdp._src.support.arrays import dot
 from jaxmdp._src.support.types import Count, Flag, PerState, Scalar
 
+UNLIMITED = 2**30
+"""A budget of products that only a failure to converge exhausts."""
+
 _SAFE_POWER = 8
-"""BiCGSTAB runs on I − (γP)^power. A low power takes the fewest products in all, but a high one
-damps the oscillating modes that make it break down."""
-_FIRST_ROUND = 64
+"""The steps of the preconditioner in each product. Two take the fewest products in all, but more
+damp the oscillating modes that make BiCGSTAB break down, and save work on vectors."""
+_FIRST_ROUND = 1024
+"""The products after which a round is judged. Each further round is twice as long."""
 _DIVERGED = 1e8
-_LU_PER_STEP = 3000
-"""An LU costs as much as S³ / (this × the transitions) steps."""
 
 
-def solve_iteratively(equation: Equation, start: PerState, *, on_cpu: bool) -> PerState:
-    band = _band(equation) if on_cpu else None
-    return refine(equation, partial(correct, equation, band=band), start)
+def bicgstab(group: Group, so_far: Attempt) -> Attempt:
+    return _within(UNLIMITED, group, so_far)
 
 
-def try_iterating(equation: Equation, start: PerState) -> tuple[PerState, Flag]:
-    """One round, about as dear on a CPU as a dense LU, and whether its result is certified."""
-    length = max(4, len(start) ** 3 // (_LU_PER_STEP * equation.chain.kernel.size))
-    size = jnp.maximum(equation.norm(start), equation.norm(equation.rhs) / 2)
-    is_futile = equation.discount.is_near_one & (equation.slack == 0) | equation.discount.is_one
-    wanted = jnp.where(is_futile, jnp.inf, equation.goal(size) / 2)
-    residual = equation.plain_residual(start)
-    x = start + correct(equation, residual, wanted, jnp.int32(length), _band(equation))[0]
-    certified = equation.certifies(equation.norm(equation.plain_residual(x)), equation.norm(x))
-    return x, certified & ~is_futile
+def brief_bicgstab(group: Group, so_far: Attempt) -> Attempt:
+    """It gives up after as long as an LU would take."""
+    return _within(None, group, so_far)
 
 
-def _band(equation: Equation) -> Band | None:
-    """A chain with long rows is seldom banded, and looking would be slow to compile."""
-    return Band.of(equation) if equation.chain.kernel.width <= SHORT_AXIS else None
+def _within(budget: int | None, group: Group, so_far: Attempt) -> Attempt:
+    def solve(index: Count) -> Attempt:
+        equation = group.equation(index)
+        inverse = Preconditioner.of(equation, on_cpu=group.on_cpu)
+
+        def corrector(residual: PerState, wanted: Scalar, left: Count) -> Correction:
+            change, has_arrived, left = correct(inverse, residual, wanted, left)
+            return Correction(change, ~has_arrived, left)
+
+        left = products_before_lu(inverse) if budget is None else jnp.int32(budget)
+        start, may_cancel = so_far.solutions[index], group.options.may_cancel
+        return Attempt(*refine(equation, corrector, left, start, may_cancel=may_cancel)[:2])
+
+    return group.map(solve)
 
 
-class _Preconditioner(NamedTuple):
-    """An approximate inverse M: that of the band if it dominates, or else I + γP + (γP)² + …"""
-
-    equation: Equation
-    band: Band | None
-    power: Count
-
-    def apply(self, y: PerState) -> PerState:
-        first, is_banded = self._begin(y)
-        terms = jnp.where(is_banded, 1, self.power)
-        return lax.fori_loop(1, terms, lambda _, x: y + self.equation.step(x), first)
-
-    def leftover(self, y: PerState) -> PerState:
-        """y − (I − γP) M y. For the series, that is (γP)^power y."""
-        first, is_banded = self._begin(y)
-        steps = jnp.where(is_banded, 1, self.power)
-        return lax.fori_loop(0, steps, lambda _, x: self.equation.step(x), first) + (y - first)
-
-    def _begin(self, y: PerState) -> tuple[PerState, Flag | bool]:
-        if self.band is None:
-            return y, False
-        return lax.cond(self.band.dominates, self.band.solve, lambda y: y, y), self.band.dominates
+def products_before_lu(inverse: Preconditioner) -> Count:
+    """As many as an LU costs, and none where a residual would have to fall to its rounding."""
+    equation, kernel = inverse.equation, inverse.equation.chain.kernel
+    products = max(tuning.SPARSE_LU_VISITS * kernel.shape[0] // kernel.size, 8 * _SAFE_POWER)
+    is_exact = (equation.slack == 0) | equation.discount.is_one
+    is_futile = equation.discount.is_near_one & is_exact & ~jnp.asarray(inverse.is_banded)
+    return jnp.where(is_futile, 0, products).astype(jnp.int32)
 
 
 class _Round(NamedTuple):
     solution: PerState
     residual: PerState
     norm: Scalar
+    left: Count
+    """The products that may still be made."""
     length: Count
     power: Count
+    is_backing_up: Flag
 
 
 def correct(
-    equation: Equation,
-    rhs: PerState,
-    wanted: Scalar,
-    only_round: Count | None = None,
-    band: Band | None = None,
-) -> tuple[PerState, Scalar]:
-    """Alternate BiCGSTAB with backups, which always converge, in rounds that double in length.
+    inverse: Preconditioner, rhs: PerState, wanted: Scalar, budget: Count
+) -> tuple[PerState, Flag, Count]:
+    """A solution for `rhs`, whether its residual fell to `wanted`, and the budget that is left.
 
-    It returns a correction and the norm of its residual. `only_round` is the length of just one.
+    A round of BiCGSTAB that falters is followed by one of plain steps, which always converge.
     """
-    first = jnp.int32(_FIRST_ROUND) if only_round is None else only_round
-    longest = max(2**17, min(16 * len(rhs), 2**29)) if only_round is None else only_round
+    equation = inverse.equation
+    longest = min(max(2**21, 256 * len(rhs)), UNLIMITED // 4)
     # Scaling keeps the inner products clear of underflow when the right-hand side is tiny.
     scale = jnp.maximum(equation.norm(rhs), jnp.finfo(rhs.dtype).tiny)
-    wanted = jnp.maximum(wanted / scale, 1e3 * ROUNDING)
+    wanted /= scale
 
     def advance(state: _Round) -> _Round:
-        inverse = _Preconditioner(equation, band, state.power)
-
-        def back_up(state: _Round) -> _Round:
-            residual = inverse.leftover(state.residual)
-            solution = state.solution + state.residual
-            return _Round(
-                solution, residual, equation.norm(residual), state.length - 1, state.power
-            )
-
-        steps = state.length * (_SAFE_POWER // state.power)
-        gained, residual, norm = _bicgstab(inverse, state.residual, wanted, steps)
-        falters = norm > state.norm / 10
-        backups = jnp.where(falters & (state.power == _SAFE_POWER), 2 * state.length, 0)
-        ended = lax.while_loop(
-            lambda state: (state.length > 0) & (state.norm > wanted),
-            back_up,
-            _Round(gained, residual, norm, backups, state.power),
-        )
-        return ended._replace(
-            solution=state.solution + inverse.apply(ended.solution),
-            length=2 * state.length,
-            power=jnp.where(falters, _SAFE_POWER, state.power),
+        steps = jnp.minimum(state.length, state.left) // (2 * state.power)
+        end = _iterate(inverse, state, wanted, jnp.maximum(steps, 1))
+        falters = end.best_norm > state.norm / 10
+        backs_up = falters & (state.power == _SAFE_POWER) & ~state.is_backing_up
+        return _Round(
+            state.solution + end.best_solution,
+            end.best_residual,
+            end.best_norm,
+            state.left - 2 * state.power * jnp.maximum(end.steps, 1),
+            jnp.where(backs_up, 1, 2) * state.length,
+            jnp.where(falters, _SAFE_POWER, state.power),
+            backs_up,
         )
 
-    # The dearer a product is, the less the vector work of more steps matters.
-    is_dear = only_round is None and equation.chain.kernel.size > 8 * len(rhs)
-    power = jnp.int32(2 if is_dear else _SAFE_POWER)
-    start = _Round(jnp.zeros_like(rhs), rhs / scale, equation.norm(rhs) / scale, first, power)
-    end = lax.while_loop(
-        lambda state: (state.norm > wanted) & (state.length <= longest), advance, start
+    def unfinished(state: _Round) -> Flag:
+        return (state.norm > wanted) & (state.left > 0) & (state.length <= longest)
+
+    # The costlier a product is, the less the vector work of more steps matters.
+    power = 2 if equation.chain.kernel.size > _SAFE_POWER * len(rhs) else _SAFE_POWER
+    counts = budget, jnp.int32(_FIRST_ROUND), jnp.int32(power)
+    start = _Round(
+        jnp.zeros_like(rhs), rhs / scale, equation.norm(rhs) / scale, *counts, jnp.bool_(False)
     )
-    return scale * end.solution, scale * end.norm
+    end = lax.while_loop(unfinished, advance, start)
+    return scale * end.solution, end.norm <= wanted, end.left
 
 
-class _State(NamedTuple):
+class _Iterate(NamedTuple):
     solution: PerState
     residual: PerState
     direction: PerState
@@ -140,26 +122,25 @@ class _State(NamedTuple):
     steps: Count
 
 
-def _bicgstab(
-    inverse: _Preconditioner, rhs: PerState, wanted: Scalar, max_steps: Count
-) -> tuple[PerState, PerState, Scalar]:
-    """The iterate with the least residual, which may be zero; that residual; and its norm."""
-    equation = inverse.equation
+def _iterate(inverse: Preconditioner, begun: _Round, wanted: Scalar, max_steps: Count) -> _Iterate:
+    """One round. With α = ω = 1 and β = 0, its steps are those of the preconditioner alone."""
+    equation, rhs, is_plain = inverse.equation, begun.residual, begun.is_backing_up
     # A sparse right-hand side is soon orthogonal to the residuals, so it makes a poor shadow.
-    shadow = rhs + equation.norm(rhs) / len(rhs) * _scrambled(len(rhs))
+    shadow = rhs + begun.norm / len(rhs) * _scrambled(equation)
 
-    def advance(state: _State) -> _State:
-        image = state.direction - inverse.leftover(state.direction)
-        alpha = state.overlap / dot(shadow, image)
+    def advance(state: _Iterate) -> _Iterate:
+        stride, image = inverse.apply(state.direction, begun.power)
+        alpha = jnp.where(is_plain, 1, state.overlap / dot(shadow, image))
         halfway = state.residual - alpha * image
-        smoothed = halfway - inverse.leftover(halfway)
-        omega = jnp.nan_to_num(dot(smoothed, halfway) / dot(smoothed, smoothed))
-        solution = state.solution + alpha * state.direction + omega * halfway
+        smoothing, smoothed = inverse.apply(halfway, begun.power)
+        omega = jnp.where(is_plain, 1, dot(smoothed, halfway) / dot(smoothed, smoothed))
+        omega = jnp.where(jnp.isfinite(omega), omega, 0)
+        solution = state.solution + alpha * stride + omega * smoothing
         residual = halfway - omega * smoothed
         overlap, norm = dot(shadow, residual), equation.norm(residual)
-        beta = overlap / state.overlap * alpha / omega
-        better = norm < state.best_norm
-        return _State(
+        beta = jnp.where(is_plain, 0, overlap / state.overlap * alpha / omega)
+        better = (norm < state.best_norm) | is_plain
+        return _Iterate(
             solution,
             residual,
             residual + beta * (state.direction - omega * image),
@@ -171,17 +152,16 @@ def _bicgstab(
             state.steps + 1,
         )
 
-    def unfinished(state: _State) -> Flag:
+    def unfinished(state: _Iterate) -> Flag:
         healthy = state.norm < _DIVERGED * state.best_norm
         return (state.best_norm > wanted) & healthy & (state.steps < max_steps)
 
-    zero, norm = jnp.zeros_like(rhs), equation.norm(rhs)
-    start = _State(zero, rhs, rhs, dot(shadow, rhs), norm, zero, rhs, norm, jnp.int32(0))
-    end = lax.while_loop(unfinished, advance, start)
-    return end.best_solution, end.best_residual, end.best_norm
+    zero, norm = jnp.zeros_like(rhs), begun.norm
+    start = _Iterate(zero, rhs, rhs, dot(shadow, rhs), norm, zero, rhs, norm, jnp.int32(0))
+    return lax.while_loop(unfinished, advance, start)
 
 
-def _scrambled(length: int) -> PerState:
+def _scrambled(equation: Equation) -> PerState:
     """A fixed vector with entries in [0, 1) that shares no structure with any model."""
-    position = jnp.arange(1.0, length + 1)
+    position = jnp.arange(1.0, len(equation.rhs) + 1)
     return (position * position * 0.6180339887498949) % 1
