@@ -198,14 +198,17 @@ class Chain:
         """
         exponent = jnp.frexp(jnp.abs(mass).sum())[1] - (jnp.finfo(mass.dtype).nmant - 2)
         unit = jnp.ldexp(jnp.ones((), mass.dtype), jnp.maximum(exponent, -1000))
-        units = self.weights * (mass / unit)[:, None]
+        flows = self.weights * mass[:, None]
+
+        def whole(flow: Array) -> Array:
+            return unit * jnp.rint(flow / unit)
 
         def net(part: Callable[[Array], Array]) -> PerState:
-            inflow = self.kernel.spread(lambda p, here: part(p * here), units, jnp.zeros_like(mass))
-            outflow = self.kernel.fold(lambda p, _, here: part(p * here), mass, units, "sum")
+            inflow = self.kernel.spread(lambda p, here: part(p * here), flows, jnp.zeros_like(mass))
+            outflow = self.kernel.fold(lambda p, _, here: part(p * here), mass, flows, "sum")
             return inflow - outflow.sum(axis=1)
 
-        return unit * (net(jnp.rint) + net(lambda flow: flow - jnp.rint(flow)))
+        return net(whole) + net(lambda flow: flow - whole(flow))
 
     def entries(self) -> Entries | None:
         """States, next states and probabilities, if the kernel lists them. Repeats add up."""

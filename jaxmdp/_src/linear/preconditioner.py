@@ -63,8 +63,10 @@ class Preconditioner:
         if self.band is None:
             return y / self.diagonal
         diagonals = self.band[0], self.diagonal, self.band[1]
-        return lax.cond(
-            self.is_banded,
-            lambda: lax.linalg.tridiagonal_solve(*diagonals, y[:, None])[:, 0],
-            lambda: y / self.diagonal,
-        )
+
+        def in_band() -> PerState:
+            x = lax.linalg.tridiagonal_solve(*diagonals, y[:, None])[:, 0]
+            # LAPACK's pivoting would leave noise in an absorbing state that is worth 0.
+            return jnp.where((diagonals[0] == 0) & (diagonals[2] == 0), y / self.diagonal, x)
+
+        return lax.cond(self.is_banded, in_band, lambda: y / self.diagonal)

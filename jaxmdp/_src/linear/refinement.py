@@ -25,6 +25,8 @@ _LONGEST_ASSUMED = 1e10
 """Where 1 / (1 − γ) exceeds this, the chain's lifetime is measured instead."""
 _DEEPEST_CUT = 1e-12
 """The smallest share of a residual that one correction is asked to leave."""
+_UNDERFLOW = 1e-305
+"""What flushing tiny terms to 0 can leave in a residual."""
 _MOST_SETBACKS = 5
 _MOST_ROUNDS = 200
 
@@ -130,7 +132,7 @@ def _failing_part(
     """The entries of `residual` that are too large, and a norm at which they would all pass."""
     size = jnp.maximum(size, equation.norm(equation.rhs) / 2)
     goal = jnp.maximum(TOLERANCE[equation.dtype] * size / lifetime, equation.slack)
-    allowed = (allowance(scale, size) + negligible(equation)) / lifetime
+    allowed = (allowance(scale, size) + negligible(equation)) / lifetime + _UNDERFLOW
     fails_in_norm = ~(equation.norm(residual) <= goal)
     fails = (jnp.abs(residual) > allowed) & (equation.slack == 0)
     wanted = jnp.where(fails_in_norm, goal, jnp.where(fails, allowed, jnp.inf).min()) / 2
