@@ -136,9 +136,7 @@ def test_where_a_run_pauses_changes_no_digit(float64, monkeypatch):
     # Large enough for iterative solves, which start from those of the last steps.
     large, runs = jm.examples.garnet(3000, 2, 3, sparse=True), []
     for count in (1, 5):
-        monkeypatch.setattr(
-            "jaxmdp._src.optimize.policy_gradient._next_count", lambda *_, n=count: n
-        )
+        monkeypatch.setattr("jaxmdp._src.support.staging._next_count", lambda *_, n=count: n)
         runs.append(optimize_policy(large, GAMMA, steps=8, optimizer=ADAM))
     np.testing.assert_array_equal(runs[0].params, runs[1].params)
 
@@ -201,6 +199,7 @@ def test_an_objective_that_stops_being_finite_is_reported(mdp):
     [
         ({"gamma": 1}, ValueError, "needs gamma < 1"),
         ({"steps": -1}, ValueError, "steps must be at least 0"),
+        ({"steps": 10**10}, ValueError, "over the limit"),
         ({"optimizer": optax.adam}, TypeError, "must be an optax optimiser"),
         ({"policy": POLICY}, TypeError, "pass them as params"),
         ({"policy": jnp.tanh}, TypeError, "needs params"),
@@ -221,3 +220,74 @@ def test_natural_gradients_are_refused_for_lbfgs():
         jm.optimize_policy(
             jm.MDP([[[1.0]]], [1]), 0.5, steps=1, optimizer=optax.lbfgs(), natural=True
         )
+
+
+def test_steps_that_follow_signs_have_no_silent_derivative(mdp):
+    def run(shift, **options):
+        shifted = jm.MDP(TRANSITIONS, REWARDS + shift * np.eye(5, 3))
+        return optimize_policy(shifted, GAMMA, steps=100, **options)
+
+    def slopes(**options):
+        return jax.jvp(lambda shift: run(shift, **options)[:3], (0.0,), (1.0,))[1]
+
+    soft = {"objective": objectives.entropy_regularized(0.3)}
+    policy, _, value = slopes(**soft)
+    assert np.isnan(policy).all()
+    assert_close(value, (run(1e-3, **soft).value - run(-1e-3, **soft).value) / 2e-3, 1e-4)
+    assert not slopes()[0].any()
+    assert np.isnan(slopes(optimizer=optax.sign_sgd(0.01))[0]).all()
+
+
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        optax.contrib.sam(optax.adam(0.3), optax.sgd(0.01), opaque_mode=True),
+        optax.lookahead(optax.adam(0.3), 5, 0.5),
+        optax.contrib.sophia(0.1),
+        optax.polyak_sgd(100.0, f_min=-best_return()),
+    ],
+    ids=["sam", "lookahead", "sophia", "polyak"],
+)
+def test_optimizers_that_need_more_than_a_gradient(mdp, optimizer):
+    assert_close(
+        optimize_policy(mdp, GAMMA, steps=300, optimizer=optimizer).value, best_return(), 1e-2
+    )
+
+
+@pytest.mark.parametrize("optimizer", [optax.polyak_sgd(), optax.contrib.momo()])
+def test_a_false_lower_bound_on_the_loss_is_reported(optimizer):
+    with pytest.raises(ValueError, match="f_min"):
+        optimize_policy(jm.MDP(TRANSITIONS, REWARDS + 5), GAMMA, steps=5, optimizer=optimizer)
+
+
+def test_an_equinox_module_as_params(mdp):
+    equinox = pytest.importorskip("equinox")
+    network = equinox.nn.MLP(5, 3, 8, 1, key=jax.random.key(0))
+    options = {"params": network, "policy": lambda network: jax.vmap(network)(np.eye(5))}
+    result = optimize_policy(mdp, GAMMA, steps=300, **options)
+    assert_close(result.value, best_return(), 1e-3)
+    assert_close(jax.nn.softmax(result.params(np.eye(5)[0])), result.policy[0])
+
+
+def test_a_huge_penalty_spoils_no_other_state(float32):
+    # State 0 pays the penalty for one action. The others, which never reach it, are as before.
+    transitions = np.zeros((6, 3, 6))
+    transitions[0, :, 1], transitions[1:, :, 1:] = 1, TRANSITIONS
+    rewards = np.vstack([[-1e20, 1, 0], REWARDS])
+    mdp, gamma, uniform = jm.MDP(transitions, rewards), 0.996, np.full((5, 3), 1 / 3)
+    values = oracle.values(TRANSITIONS, REWARDS, gamma, uniform)
+    advantages = REWARDS + gamma * TRANSITIONS @ values - values[:, None]
+    step = optimize_policy(mdp, gamma, steps=1, optimizer=SGD, natural=True).params
+    np.testing.assert_allclose((1 - gamma) * step[1:], advantages, atol=1e-4)
+    best = oracle.optimal_values(TRANSITIONS, REWARDS, gamma)
+    reached = optimize_policy(mdp, gamma, steps=100).value
+    assert_close(reached, (best.sum() + 1 + gamma * best[0]) / 6, 1e-5)
+
+
+def test_dead_ends_are_refused():
+    mdp = jm.MDP([[[1, 0], [0, 1]], [[0, 1], [0, 1]]], [[1, 2], [-np.inf, -np.inf]])
+    with pytest.raises(ValueError, match="Every reward in state 1 is -inf"):
+        optimize_policy(mdp, GAMMA, steps=1)
+    with pytest.raises(ValueError, match="Every reward in state 1 is -inf"):
+        objectives.state_entropy(mdp, GAMMA, np.full((2, 2), 0.25))
+    assert np.isnan(jax.jit(lambda mdp: optimize_policy(mdp, GAMMA, steps=1).value)(mdp))

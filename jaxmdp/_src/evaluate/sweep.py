@@ -3,7 +3,6 @@
 import itertools
 import math
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import jax
@@ -15,18 +14,16 @@ from jaxtyping import Array, Int, PyTree
 
 from jaxmdp._src.evaluate.values import values
 from jaxmdp._src.linear import Discount
-from jaxmdp._src.linear.tuning import NEAR_ONE
 from jaxmdp._src.model import Model
 from jaxmdp._src.model.alignment import aligned
-from jaxmdp._src.model.gamma import remembering
+from jaxmdp._src.model.gamma import taking_discount
 from jaxmdp._src.model.process import check_model
-from jaxmdp._src.support.arrays import as_array, as_floats, is_integer, is_staged, is_traced
+from jaxmdp._src.support.arrays import as_array, as_floats, is_integer, is_traced
 from jaxmdp._src.support.batch import even_parts
 from jaxmdp._src.support.checks import check_fits, looks_poisoned, require
 from jaxmdp._src.support.devices import split_rows
 from jaxmdp._src.support.entry import entry_point
-from jaxmdp._src.support.snapshot import current
-from jaxmdp._src.support.staging import progress_bar
+from jaxmdp._src.support.staging import in_stages, is_eager
 from jaxmdp._src.support.types import Input, pytree, static
 
 _TILE_ENTRIES = 2**25
@@ -45,14 +42,31 @@ def sweep(
     of: Callable[..., PyTree] = values,
     mesh: Mesh | None = None,
 ) -> PyTree:
-    """`of(model, gamma, policy)` for every policy and γ, with axes (policy, γ, those of `of`).
+    """`of(model, gamma, policy)` for every policy and γ, in tiles of bounded size.
 
-    The policy axis is left out if there are no `policies`, or just one without a batch axis. The
-    gammas of each policy share their work. A `mesh` splits the grid over its devices.
+    The gammas of each policy share their work. A long eager sweep shows progress between tiles,
+    where it can be interrupted.
 
-    >>> import jaxmdp as jm
-    >>> jm.sweep(jm.MRP([[1.0]], [1]), [0, 0.5, 0.75]).tolist()
-    [[1.0], [2.0], [4.0]]
+    Args:
+        model: an MRP or an MDP.
+        gammas: (G,) discount factors. As a list or a float64 NumPy array they keep all their digits
+            in float32 too, which they would not under `jax.vmap`.
+        policies: (N, S, A) probabilities or (N, S) actions, or one policy, or None.
+        of: any function of `(model, gamma, policy)`, or without policies of `(model, gamma)`.
+        mesh: devices to split the grid over.
+
+    Returns:
+        What `of` returns, with the leading axes (N, G) on every array. For one policy or none, the
+        only new axis is G.
+
+    Raises:
+        ValueError: a γ is outside [0, 1], or the result would take over 16 GiB. Otherwise the error
+            of the first member that fails, with its place in the grid.
+
+    Example:
+        >>> import jaxmdp as jm
+        >>> jm.sweep(jm.MRP([[1.0]], [1]), [0, 0.5, 0.75]).tolist()
+        [[1.0], [2.0], [4.0]]
     """
     check_model(model)
     gammas = as_floats(gammas, "gammas")
@@ -63,21 +77,23 @@ def sweep(
         lambda i: f"gammas[{i}] is {gammas[i]}, but gamma must be between 0 and 1.",
         gammas,
     )
-    near_one = is_traced(gammas) or bool((1 - gammas < NEAR_ONE).any())
     has_policy_axis = False
     if policies is not None:
         policies = _read_policies(policies, model)
         has_policy_axis = _is_batch(policies, model)
         policies = policies if has_policy_axis else policies[None]
-    example = jax.tree.map(
-        lambda stack: jax.ShapeDtypeStruct(stack.shape[1:], jnp.result_type(stack)), policies
+    if not callable(of):
+        raise TypeError(f"of must be a function, such as jaxmdp.values, not {type(of).__name__}.")
+    arguments = (Discount.of(gammas),) if policies is None else (Discount.of(gammas), policies)
+    examples = jax.tree.map(
+        lambda stack: jax.ShapeDtypeStruct(stack.shape[1:], jnp.result_type(stack)), arguments
     )
-    of = current(of, _member, model, Discount(0.5, 0.5, near_one), example)  # type: ignore[arg-type]
-    grid = _Grid(model, Discount.of(gammas), policies, of, mesh, has_policy_axis)
+    member = taking_discount(of, model, *examples)
+    grid = _Grid(model, arguments[0], policies, member, mesh, has_policy_axis)
 
     results, failed = _compute(grid)
     if not is_traced(grid, results) and np.asarray(failed).any():
-        _explain(grid, *np.argwhere(np.asarray(failed))[0])
+        _explain(grid, of, *np.argwhere(np.asarray(failed))[0])
     return results
 
 
@@ -100,7 +116,7 @@ class _Grid:
     model: Model
     discounts: Discount
     policies: Any
-    of: Callable[..., PyTree] = static()
+    of: Callable[..., PyTree]
     mesh: Mesh | None = static()
     has_policy_axis: bool = static()
 
@@ -126,8 +142,7 @@ def _call(of: Callable[..., PyTree], model: Model, gamma: Any, policy: Any) -> P
 def _member(
     of: Callable[..., PyTree], model: Model, discount: Discount, policy: Any
 ) -> tuple[PyTree, Array]:
-    with remembering(discount):
-        result = _call(of, model, discount.given, policy)
+    result = _call(of, model, discount, policy)
     return result, jnp.array([looks_poisoned(leaf) for leaf in jax.tree.leaves(result)]).any()
 
 
@@ -148,33 +163,34 @@ def _compute(grid: _Grid) -> tuple[PyTree, Array]:
     )
     corners = np.array(list(itertools.product(*starts)), np.int32)
     filled = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes)
-    if is_traced(grid) or is_staged():
-        return lax.scan(
-            lambda filled, corner: (_fill_in_place(grid, filled, corner), None), filled, corners
-        )[0]
+    if not is_eager(grid):
+        return _fill_all(grid, filled, corners)
     grid = jax.tree.map(jnp.asarray, grid)
-    with progress_bar("sweep", len(corners), "tile") as bar:
-        for corner in corners:
-            filled = jax.block_until_ready(_fill_in_place(grid, filled, corner))
-            bar.update()
-    return filled
+    return in_stages(
+        lambda filled, done, _: _fill(grid, filled, corners[done]),
+        filled,
+        description="sweep",
+        total=len(corners),
+        unit="tile",
+        most=1,
+    )
 
 
 def _tile(grid: _Grid, discounts: Discount, policies: Any) -> tuple[PyTree, Array]:
-    along_gammas = jax.vmap(partial(_member, grid.of), (None, 0, None))
+    along_gammas, over_policies = jax.vmap(_member, (None, None, 0, None)), (None, None, None, 0)
 
-    def by_policy(policies: Any, shared: tuple[Model, Discount]) -> PyTree:
-        return jax.vmap(along_gammas, (None, None, 0))(*shared, policies)
+    def by_policy(policies: Any, shared: tuple[Any, Model, Discount]) -> PyTree:
+        return jax.vmap(along_gammas, over_policies)(*shared, policies)
 
-    def by_gamma(discounts: Discount, shared: tuple[Model, Any]) -> PyTree:
-        model, policies = shared
+    def by_gamma(discounts: Discount, shared: tuple[Any, Model, Any]) -> PyTree:
+        of, model, policies = shared
         if grid.has_policy_axis:
-            return jax.vmap(along_gammas, (None, None, 0), out_axes=1)(model, discounts, policies)
-        return along_gammas(model, discounts, None if policies is None else policies[0])
+            return jax.vmap(along_gammas, over_policies, out_axes=1)(of, model, discounts, policies)
+        return along_gammas(of, model, discounts, None if policies is None else policies[0])
 
     if grid.has_policy_axis and (grid.mesh is None or len(policies) >= grid.mesh.size):
-        return split_rows(by_policy, policies, (grid.model, discounts), grid.mesh)
-    results = split_rows(by_gamma, discounts, (grid.model, policies), grid.mesh)
+        return split_rows(by_policy, policies, (grid.of, grid.model, discounts), grid.mesh)
+    results = split_rows(by_gamma, discounts, (grid.of, grid.model, policies), grid.mesh)
     return (
         jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), results) if grid.has_policy_axis else results
     )
@@ -185,6 +201,7 @@ def _whole(grid: _Grid) -> tuple[PyTree, Array]:
     return _tile(grid, grid.discounts, grid.policies)
 
 
+@entry_point(donate_argnames="filled")
 def _fill(grid: _Grid, filled: PyTree, corner: Int[Any, "2"]) -> PyTree:
     """Compute one tile. Slices are clamped, so the last one overlaps instead of being short."""
 
@@ -202,17 +219,19 @@ def _fill(grid: _Grid, filled: PyTree, corner: Int[Any, "2"]) -> PyTree:
     return jax.tree.map(write, filled, _tile(grid, part(grid.discounts, 1), part(grid.policies, 0)))
 
 
-_fill_in_place = entry_point(_fill, donate_argnames="filled")
+@entry_point
+def _fill_all(grid: _Grid, filled: PyTree, corners: Int[Any, "N 2"]) -> PyTree:
+    return lax.scan(lambda filled, corner: (_fill(grid, filled, corner), None), filled, corners)[0]
 
 
-def _explain(grid: _Grid, *index: int) -> None:
+def _explain(grid: _Grid, of: Callable[..., PyTree], *index: int) -> None:
     """Run one member alone, so that it raises its own error."""
     gamma = float(grid.discounts.given[index[-1]])
     policy = (
         None if grid.policies is None else grid.policies[index[0] if grid.has_policy_axis else 0]
     )
     try:
-        _call(grid.of, grid.model, gamma, policy)
+        _call(of, grid.model, gamma, policy)
     except ValueError as error:
         place = (
             f"policies[{index[0]}] and " * grid.has_policy_axis + f"gammas[{index[-1]}] = {gamma}"

@@ -19,7 +19,7 @@ from jaxmdp._src.support.arrays import (
 )
 from jaxmdp._src.support.checks import check_count, check_fits, check_shape, require
 from jaxmdp._src.support.entry import entry_point
-from jaxmdp._src.support.snapshot import frozen
+from jaxmdp._src.support.snapshot import snapshot
 from jaxmdp._src.support.types import Input
 
 _MOST_TO_TABULATE = 2**25
@@ -32,7 +32,7 @@ def read_function(step: Step, sizes: tuple[int, int, int], params: PyTree) -> Fu
     )
     check_fits("The rewards", (states, actions), 8, "Use fewer states or actions.")
     params, index = cast_floats(jax.tree.map(jnp.array, params), default_float()), np.int32(0)
-    fixed = frozen(step, params, index, index, index)
+    fixed = snapshot(step, params, index, index, index)
     return Function(
         (fixed, params), None, None, _call, (states, actions, outcomes), default_float()
     )

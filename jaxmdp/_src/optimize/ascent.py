@@ -9,16 +9,11 @@ import optax
 from jax import lax
 from jaxtyping import Array, Float, PyTree
 
-from jaxmdp._src.optimize import rprop
 from jaxmdp._src.optimize.landscape import Landscape, Point, Solved
+from jaxmdp._src.optimize.optimizers import Position
 from jaxmdp._src.support.checks import poison
 from jaxmdp._src.support.entry import entry_point
 from jaxmdp._src.support.types import Count, Flag, PerAction, pytree, static
-
-
-class Position(NamedTuple):
-    params: PyTree
-    optimizer_state: optax.OptState
 
 
 class Trace(NamedTuple):
@@ -46,13 +41,9 @@ Carry = tuple[Position, _Course]
 class Ascent:
     landscape: Landscape
     record: Callable[[PerAction], PyTree] | None
-    optimizer: optax.GradientTransformation | None = static()
-    natural: bool = static()
-
-    @entry_point
-    def begin(self, params: PyTree) -> Position:
-        position = Position(params, self._optimizer().init(params))
-        return _typed_like(position, position)
+    move: Callable[..., Position]
+    """`optimizers.move`, bound to an optimiser."""
+    follows_advantages: bool = static()
 
     @entry_point(static_argnames="steps")
     def run(self, position: Position, steps: int) -> tuple[Position, Trace]:
@@ -63,54 +54,34 @@ class Ascent:
 
     def set_out(self, position: Position) -> Carry:
         zeros = jnp.zeros(self.landscape.mdp.num_states)
-        return position, _Course((zeros, zeros), (zeros, zeros))
+        nothing = Solved(zeros, zeros, jnp.zeros(()))
+        return position, _Course(nothing, nothing)
 
     @entry_point(static_argnames="length")
     def advance(self, carry: Carry, length: int, count: Count) -> tuple[Carry, Trace]:
         """`count` steps, in a trace padded to `length`, so that one program serves any run."""
-        policy = jax.ShapeDtypeStruct(self.landscape.mdp.kernel.shape, jnp.result_type(float))
-        blank = Trace(jnp.zeros(()), optax.tree.zeros_like(jax.eval_shape(self._record, policy)))
+        blank = Trace(jnp.zeros(()), optax.tree.zeros_like(jax.eval_shape(Ascent.recorded, self)))
 
         def step_or_rest(carry: Carry, index: Count) -> tuple[Carry, Trace]:
             return lax.cond(index < count, self._step, lambda same: (same, blank), carry)
 
         return lax.scan(step_or_rest, carry, jnp.arange(length))
 
+    def recorded(self) -> PyTree:
+        """An example of what one step records."""
+        return self._record(jnp.zeros(self.landscape.mdp.kernel.shape))
+
     def _step(self, carry: Carry) -> tuple[Carry, Trace]:
         position, course = carry
-        params, state = position
-        point = self.landscape.at(params, course.predict())
-        # Optax minimises.
-        gradient = optax.tree.scale(-1, point.gradient)
-        updates, state = self._optimizer().update(
-            -point.advantages if self._follows_advantages else gradient,
-            state,
-            params,
-            value=-point.value,
-            grad=gradient,
-            value_fn=self.landscape.loss,
-        )
-        moved = _typed_like(Position(optax.apply_updates(params, updates), state), position)
+        point = self.landscape.at(position.params, course.predict())
+        direction = point.advantages if self.follows_advantages else point.gradient
+        moved = self.move(self.landscape, position, point.value, point.gradient, direction)
         # L-BFGS divides by changes in the gradient, which underflow once it has arrived.
         is_spent = ~_is_finite(moved.params) & _is_flat(point)
         params, state = optax.tree.where(is_spent, position, moved)
         params = poison(params, _is_finite((point.value, point.gradient)))
         carry = Position(params, state), _Course(point.solved, course.last)
         return carry, Trace(point.value, self._record(point.policy))
-
-    @property
-    def _follows_advantages(self) -> bool:
-        """The default needs only the gradient's signs, which advantages give without underflow."""
-        return self.natural or (self.optimizer is None and self.landscape.logits_of is None)
-
-    def _optimizer(self) -> optax.GradientTransformationExtraArgs:
-        if self.optimizer is not None:
-            chosen = self.optimizer
-        elif self.landscape.logits_of is None:
-            chosen = rprop.for_logits(self.landscape.mdp.action_mask)
-        else:
-            chosen = rprop.for_any_params()
-        return optax.with_extra_args_support(chosen)
 
     def _record(self, policy: PerAction) -> PyTree:
         return None if self.record is None else self.record(policy)
@@ -125,14 +96,3 @@ def _is_flat(point: Point) -> Flag:
     limits = jnp.finfo(point.value.dtype)
     rounding = jnp.maximum(limits.eps * jnp.abs(point.value), (limits.tiny / limits.eps) ** 0.5)
     return optax.tree.norm(point.gradient, ord="inf") <= rounding
-
-
-def _typed_like(position: Position, model: Position) -> Position:
-    """A loop's state may not change dtype, and a weak one would compile the next stage again."""
-
-    def convert(leaf: Array, like: Array) -> Array:
-        dtype = jnp.asarray(like).dtype
-        is_key = jnp.issubdtype(dtype, jax.dtypes.prng_key)
-        return leaf if is_key else lax.convert_element_type(leaf, dtype)
-
-    return jax.tree.map(convert, position, model)

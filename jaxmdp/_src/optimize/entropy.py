@@ -7,15 +7,20 @@ from jaxtyping import Array, Float
 Mass = Float[Array, "*entries"]
 
 
-@jax.custom_jvp
+@jax.jit
 def x_log_x(x: Mass) -> Mass:
     """0 at 0, where its slope is that at the smallest positive float."""
+    return _x_log_x(x)
+
+
+@jax.custom_jvp
+def _x_log_x(x: Mass) -> Mass:
     return x * _log(x)
 
 
-@x_log_x.defjvp
+@_x_log_x.defjvp
 def _x_log_x_jvp(primals: tuple[Mass], tangents: tuple[Mass]) -> tuple[Mass, Mass]:
-    return x_log_x(*primals), (_log(*primals) + 1) * tangents[0]
+    return _x_log_x(*primals), (_log(*primals) + 1) * tangents[0]
 
 
 @jax.custom_jvp

@@ -10,26 +10,29 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
 from jax import lax
 from jaxtyping import PyTree
 
 from jaxmdp._src.bellman.problem import Evaluator, Problem, average
 from jaxmdp._src.linear import Discount, System, solve, solve_and_keep
 from jaxmdp._src.model import MDP
-from jaxmdp._src.model.gamma import remembering
 from jaxmdp._src.model.policy import softmax_policy
 from jaxmdp._src.optimize.occupancy_objectives import Objective
 from jaxmdp._src.support.checks import check_shape, poison
-from jaxmdp._src.support.derivatives import with_derivative
+from jaxmdp._src.support.derivatives import is_zero, sparse_jvp, with_derivative
 from jaxmdp._src.support.types import PerAction, PerState, Scalar, pytree
 
 _CENTRE_BELOW = 5e-3
 """With 1 − γ under this, values so outgrow advantages that they are worth centring."""
 
 
-Solved = tuple[PerState, PerState]
-"""The visits and the values that a point's two linear solves found."""
+class Solved(NamedTuple):
+    """What a point's two linear solves found. The next point's solves start from it."""
+
+    visits: PerState
+    values: PerState
+    centre: Scalar
+    """What was taken from every reward before `values` were found."""
 
 
 class Point(NamedTuple):
@@ -60,23 +63,23 @@ class Landscape:
         chain = self.mdp.kernel.merge(evaluator.policy)
         system = System(chain, jnp.zeros(self.mdp.num_states, jnp.int32), discount)
 
-        guesses = guess or (None, None)
-        visits, factors = solve_and_keep(system, self.mdp.initial, transpose=True, guess=guesses[0])
+        start = guess and guess.visits
+        visits, factors = solve_and_keep(system, self.mdp.initial, transpose=True, guess=start)
         visits = with_derivative(jnp.maximum(visits, 0), visits)
         occupancy = discount.complement * visits[:, None] * evaluator.probabilities
-        occupancy = evaluator.finish(occupancy, ~discount.is_one)
+        occupancy = evaluator.finish(occupancy, ~discount.is_one & ~self.mdp.dead_ends.any())
 
         value, slope = jax.value_and_grad(self._objective)(occupancy)
         value = poison(value, jnp.isfinite(value) & jnp.isfinite(occupancy).all())
-        evaluate = partial(solve, system, guess=guesses[1], factors=factors)
-        advantages, values = _advantages(evaluator, evaluate, occupancy, slope)
+        evaluate = partial(solve, system, factors=factors)
+        advantages, values, centre = _advantages(evaluator, evaluate, occupancy, slope, guess)
         [gradient] = pull_back(occupancy * advantages)
-        return Point(policy, occupancy, value, gradient, advantages, (visits, values))
+        return Point(policy, occupancy, value, gradient, advantages, Solved(visits, values, centre))
 
+    @jax.jit
     def loss(self, params: PyTree) -> Scalar:
-        """Minus the objective, for a line search to differentiate once."""
-        point = self.at(lax.stop_gradient(params))
-        return -with_derivative(point.value, optax.tree.vdot(point.gradient, params))
+        """Minus the objective, for an optimiser to evaluate and differentiate."""
+        return -_value(self, params)
 
     def _logits(self, params: PyTree) -> PerAction:
         if self.logits_of is None:
@@ -87,30 +90,56 @@ class Landscape:
         return logits
 
     def _objective(self, occupancy: PerAction) -> Scalar:
-        with remembering(self.discount):
-            value = jnp.asarray(self.objective(self.mdp, self.discount.given, occupancy), float)
+        value = jnp.asarray(self.objective(self.mdp, self.discount, occupancy), float)
         check_shape(value, "The objective", (), hint="Sum it to one number.")
         return value
 
 
+@jax.custom_jvp
+def _value(landscape: Landscape, params: PyTree) -> Scalar:
+    return landscape.at(params).value
+
+
+@partial(_value.defjvp, symbolic_zeros=True)
+def _value_jvp(primals: tuple[Landscape, PyTree], tangents: tuple) -> tuple[Scalar, Scalar]:
+    """In the parameters the closed form is cheaper than autodiff, and in float32 more accurate."""
+    landscape, params = primals
+    point, (leaves, structure) = landscape.at(params), jax.tree.flatten(landscape)
+    pairs = zip(jax.tree.leaves(point.gradient), jax.tree.leaves(tangents[1]), strict=True)
+    terms = [(slope * change).sum() for slope, change in pairs if not is_zero(change)]
+    if not all(map(is_zero, changes := jax.tree.leaves(tangents[0]))):
+        terms.append(
+            sparse_jvp(lambda x: jax.tree.unflatten(structure, x).at(params).value, leaves, changes)
+        )
+    return point.value, sum(terms[1:], terms[0]).astype(point.value.dtype)
+
+
 def _advantages(
     evaluator: Evaluator,
-    evaluate: Callable[[PerState], PerState],
+    evaluate: Callable[..., PerState],
     occupancy: PerAction,
     rewards: PerAction,
-) -> tuple[PerAction, PerState]:
-    """The advantages under `rewards`, 0 wherever the policy has no say, and the values."""
+    guess: Solved | None,
+) -> tuple[PerAction, PerState, Scalar]:
+    """The advantages under `rewards`, 0 where the policy has no say; the values; their centre."""
     model, policy = evaluator.model, evaluator.probabilities
+    complement = evaluator.discount.complement
     # A slope such as that of ρ log ρ is infinite at 0, where its product with ρ tends to 0.
     is_moot = ~model.action_mask | (occupancy == 0) & ~jnp.isfinite(rewards)
     rewards = jnp.where(is_moot, 0, rewards)
-    # Taking a constant from every reward changes no advantage, and keeps the values small.
-    is_far_sighted = evaluator.discount.complement < _CENTRE_BELOW
-    rewards -= jnp.where(is_far_sighted, (occupancy * rewards).sum(), 0)
+    # Taking their mean from the rewards changes no advantage, and keeps the values small. But no
+    # more is taken than every state earns, or a penalty in one state would swamp the others.
+    expected = average(policy, rewards)
+    earned = expected if guess is None else guess.centre + complement * guess.values
+    most = jnp.maximum(jnp.abs(expected).min(), jnp.abs(earned).min())
+    centre = jnp.clip((occupancy * rewards).sum(), -most, most)
+    centre = lax.stop_gradient(jnp.where(complement < _CENTRE_BELOW, centre, 0))
+    rewards -= centre
 
-    values = evaluate(average(policy, rewards))
+    start = guess and guess.values + (guess.centre - centre) / complement
+    values = evaluate(average(policy, rewards), guess=start)
     table = rewards + evaluator.discount.gamma * model.kernel.expect(values)
     # Measured from the likeliest action, that action's own tiny advantage survives rounding.
     table -= average(policy.argmax(axis=1), table)[:, None]
     table -= average(policy, table)[:, None]
-    return jnp.where(model.action_mask & ~model.terminal[:, None], table, 0), values
+    return jnp.where(model.action_mask & ~model.terminal[:, None], table, 0), values, centre

@@ -15,7 +15,7 @@ from jaxmdp._src.model import MDP, read_gamma
 from jaxmdp._src.model.alignment import aligned, is_pandas
 from jaxmdp._src.model.process import check_model
 from jaxmdp._src.optimize.entropy import x_log_x
-from jaxmdp._src.support.arrays import as_floats, is_traced, namespace
+from jaxmdp._src.support.arrays import as_floats, is_traced, namespace, to_host
 from jaxmdp._src.support.checks import check_choice, check_shape, poison, require, sum_tolerance
 from jaxmdp._src.support.types import Input, PerAction, Scalar
 
@@ -77,6 +77,18 @@ def imitation(target: Input, *, divergence: str = "jensen_shannon") -> Objective
     return Partial(_DIVERGENCES[divergence], target)
 
 
+def check_no_dead_ends(mdp: MDP) -> None:
+    require(
+        to_host(mdp.parts.dead_ends) == 0,
+        lambda s: (
+            f"Every reward in {mdp.labels.state(s)} is -inf, so a policy that tries every action "
+            "has no finite objective. Mask the actions that risk it and make it terminal, give it "
+            "a finite penalty, or use jaxmdp.solve."
+        ),
+        about=mdp.parts.dead_ends,
+    )
+
+
 def _entropy_regularized(temperature: Scalar, mdp: MDP, gamma: Input, occupancy: Input) -> Scalar:
     bonus = poison(temperature, temperature > 0) * policy_entropy(mdp, gamma, occupancy)
     return expected_return(mdp, gamma, occupancy) + _total(mdp, gamma, bonus)
@@ -121,9 +133,10 @@ def _played(mdp: MDP) -> Bool[Array | np.ndarray, "S A"]:
 
 def _read_occupancy(mdp: MDP, occupancy: Input) -> PerAction:
     check_model(mdp, needs_actions=True)
+    check_no_dead_ends(mdp)
     mass = as_floats(aligned(occupancy, "occupancy", mdp.labels, "SA"), "occupancy")
     check_shape(mass, "occupancy", mdp.kernel.shape)
-    valid = _check_mass(mass, "occupancy") & mdp.is_valid
+    valid = _check_mass(mass, "occupancy") & mdp.is_valid & ~mdp.dead_ends.any()
     return poison(jnp.where(_played(mdp), jnp.asarray(mass, float), 0), valid)
 
 

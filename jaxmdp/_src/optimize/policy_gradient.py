@@ -1,7 +1,7 @@
 """Gradient ascent on a function of a policy's occupancy."""
 
-import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -12,17 +12,20 @@ from jax.tree_util import Partial
 from jaxtyping import Array, Float, PyTree
 
 from jaxmdp._src.bellman.problem import numerical_failure
+from jaxmdp._src.linear import Discount
 from jaxmdp._src.model import MDP, read_gamma
 from jaxmdp._src.model.alignment import aligned
+from jaxmdp._src.model.gamma import taking_discount
 from jaxmdp._src.model.process import check_model, in_default_float
-from jaxmdp._src.optimize.ascent import Ascent, Position, Trace
+from jaxmdp._src.optimize import optimizers
+from jaxmdp._src.optimize.ascent import Ascent, Carry, Trace
 from jaxmdp._src.optimize.landscape import Landscape
-from jaxmdp._src.optimize.occupancy_objectives import Objective, expected_return
+from jaxmdp._src.optimize.occupancy_objectives import Objective, check_no_dead_ends, expected_return
+from jaxmdp._src.optimize.optimizers import Optimizer, Position
 from jaxmdp._src.support.arrays import (
     as_floats,
     default_float,
     is_float,
-    is_staged,
     is_traced,
     namespace,
     to_device,
@@ -30,20 +33,21 @@ from jaxmdp._src.support.arrays import (
 from jaxmdp._src.support.checks import (
     ConvergenceError,
     check_count,
+    check_fits,
     check_shape,
     has_failed,
     poison,
     require,
 )
+from jaxmdp._src.support.derivatives import with_derivative
 from jaxmdp._src.support.entry import entry_point
-from jaxmdp._src.support.snapshot import current
-from jaxmdp._src.support.staging import progress_bar
+from jaxmdp._src.support.snapshot import as_partial, has_primitive, snapshot
+from jaxmdp._src.support.staging import in_stages, is_eager
 from jaxmdp._src.support.summary import result
 from jaxmdp._src.support.types import Input, PerAction, Scalar
 
-_STAGE_SECONDS = 0.5
-"""An eager run returns to Python about this often."""
-_FASTEST_GROWTH = 4
+_MOST_STEPS = 10**8
+_MOVE_BY_DEFAULT = Partial(optimizers.move, None)
 _LONGEST_STAGE = 256
 _STAGE_WORK = 2**29
 """The most steps times transitions in a stage, which keeps its padded records small."""
@@ -53,17 +57,24 @@ _STAGE_WORK = 2**29
     policy="S A", params=None, occupancy="S A", history=None, records=None, optimizer_state=None
 )
 class Optimization(NamedTuple):
-    """What `optimize_policy` returns. Pass it back as `start` to go on."""
+    """What `optimize_policy` returns. Pass it back as `start` to go on.
+
+    Attributes:
+        policy: (S, A) probabilities after the last step.
+        params: the parameters behind `policy`.
+        value: the objective at `policy`.
+        occupancy: the normalised (S, A) occupancy of `policy`.
+        history: (T,) the objective as each step of this call began, so the first is the start's.
+        records: `record(policy)` at the same moments as `history`, with time as the first axis.
+        optimizer_state: what `start` needs to go on.
+    """
 
     policy: PerAction
     params: PyTree
     value: Scalar
-    """The objective at `policy`."""
     occupancy: PerAction
     history: Float[Array, "T"]
-    """The objective as each step of this call began, so the first entry is that of the start."""
     records: PyTree
-    """`record(policy)` at the same moments as `history`, with time as the first axis."""
     optimizer_state: optax.OptState
 
 
@@ -82,64 +93,88 @@ def optimize_policy(
 ) -> Optimization:
     """Maximise `objective(mdp, gamma, occupancy)` over softmax policies, by exact gradients.
 
+    With ρ the occupancy, and A the advantages under the reward ∂objective/∂ρ, the gradient in the
+    logits is ρ(s, a) A(s, a), and the natural gradient is A (Kakade, 2001).
+
     Args:
-        steps: all of them are taken, since a tiny gradient does not mean that the optimum is near.
+        mdp: a model with no dead ends.
+        gamma: the discount factor, below 1.
+        steps: at most 10⁸. All are taken, since a tiny gradient does not mean that the optimum is
+            near. A long eager run shows progress and can be interrupted.
         objective: a function of the normalised (S, A) occupancy. By default, the expected return.
-        optimizer: any from optax. The default follows the sign of each derivative with a step
-            that adapts, so it needs no tuning to the rewards.
+        optimizer: one from optax, whose loss is minus the objective. So `polyak_sgd` and `momo`
+            must be told a lower bound on that. The default is Rprop, which follows the sign of each
+            derivative with a step that adapts, so it needs no tuning to the rewards.
         natural: hand the optimiser the natural gradient. For a table of logits only.
         params: where to begin. Without `policy` these are the logits, by default 0.
-        policy: maps `params`, any pytree of floats, to (S, A) logits, not probabilities. The
-            softmax is taken here, over the legal actions.
+        policy: maps `params`, a pytree of floats or an Equinox module, to (S, A) logits, not
+            probabilities. The softmax is taken here, over the legal actions.
         start: an earlier result to go on from, given the same `optimizer` and `policy`.
         record: maps each step's (S, A) probabilities to any arrays, which become `records`.
 
-    >>> import jaxmdp as jm
-    >>> mdp = jm.MDP([[[1, 0], [0, 1]]] * 2, [[1, 2], [0, 3]])
-    >>> result = jm.optimize_policy(mdp, 0.5, steps=50)
-    >>> print(f"{result.history[0]:.2f} -> {result.value:.2f}", result.policy.argmax(axis=1))
-    3.00 -> 5.50 [1 1]
+    Returns:
+        An `Optimization`. Its derivatives run through the steps. An optimiser that follows signs,
+        as the default does, moves in jumps, so then all but `value` and `history` have the
+        derivative NaN, unless the final policy is deterministic.
+
+    Raises:
+        ValueError: γ is 1, the model has a dead end, or the arguments do not fit together.
+        ConvergenceError: the objective or the parameters stopped being finite.
+
+    Example:
+        >>> import jaxmdp as jm
+        >>> mdp = jm.MDP([[[1, 0], [0, 1]]] * 2, [[1, 2], [0, 3]])
+        >>> result = jm.optimize_policy(mdp, 0.5, steps=50)
+        >>> print(f"{result.history[0]:.2f} -> {result.value:.2f}", result.policy.argmax(axis=1))
+        3.00 -> 5.50 [1 1]
     """
     check_model(mdp, needs_actions=True)
-    steps, discount = check_count(steps, "steps"), read_gamma(gamma)
+    steps, discount = check_count(steps, "steps", 0, _MOST_STEPS), read_gamma(gamma)
     if not is_traced(discount) and discount.complement == 0:
         raise ValueError(
             "optimize_policy needs gamma < 1, because normalised occupancy is undefined at 1. "
             "Use a gamma just below it, or jaxmdp.solve for the best total reward."
         )
-    _check_method(optimizer, natural, policy)
-    mdp = in_default_float(mdp)
-    params = _first_params(mdp, policy, params, start)
+    check_no_dead_ends(mdp)
+    _check_method(optimizer, natural, policy, objective=objective, record=record)
+    mdp, objective = in_default_float(mdp), objective or expected_return
+    params, assemble = _split_params(_first_params(mdp, policy, params, start))
     table = jax.ShapeDtypeStruct(mdp.kernel.shape, default_float())
-    objective = expected_return if objective is None else objective
-    objective = _as_pytree(objective, "objective", mdp, 0.5, table)
-    landscape = Landscape(mdp, discount, objective, _as_pytree(policy, "policy", params))
-    ascent = Ascent(landscape, _as_pytree(record, "record", table), optimizer, bool(natural))
-    position = _first_position(ascent, params, start)
+    logits_of = policy and snapshot(Partial(partial(_logits, assemble), as_partial(policy)), params)
+    landscape = Landscape(
+        mdp, discount, taking_discount(objective, mdp, discount, table), logits_of
+    )
+    position, move = _first_position(optimizer, natural, landscape, params, start)
+    # The default needs only the gradient's signs, which advantages give without underflow.
+    follows_advantages = bool(natural) or (optimizer is None and policy is None)
+    ascent = Ascent(landscape, record and snapshot(record, table), move, follows_advantages)
 
-    if is_traced(ascent, position) or is_staged():
-        position, trace = ascent.run(position, steps)
-    else:
-        position, trace = _advance_in_stages(ascent, position, steps)
+    position, trace = _ascend(ascent, position, steps)
     final_policy, value, occupancy = _arrive(landscape, position.params)
-    result = Optimization(
+    outcome = final_policy, position.params, occupancy, trace.records
+    if is_traced(value):
+        if steps and (optimizer is None or has_primitive(move, "sign")):
+            outcome = _without_derivative(outcome, (landscape, params), mdp.terminal, final_policy)
+        outcome, trace = poison((outcome, trace), ~jnp.isnan(value))
+    elif has_failed(value):
+        raise _failure(mdp, discount, objective, trace.history)
+    elif steps and optimizer is not None:
+        first = float(np.asarray(trace.history)[0])
+        if first > 0 and float(value) <= 1.0001 * first:
+            optimizers.check_lower_bound(optimizer, params, -first)
+    final_policy, params, occupancy, records = outcome
+    return Optimization(
         final_policy,
-        position.params,
+        assemble(params),
         value,
         occupancy,
         trace.history,
-        trace.records,
+        records,
         position.optimizer_state,
     )
-    if has_failed(value):
-        raise _failure(landscape, result)
-    if not is_traced(value):
-        return result
-    spoiled = poison(result._replace(optimizer_state=None), ~jnp.isnan(value))
-    return spoiled._replace(optimizer_state=result.optimizer_state)
 
 
-def _check_method(optimizer: Any, natural: bool, policy: Any) -> None:
+def _check_method(optimizer: Any, natural: bool, policy: Any, **functions: Any) -> None:
     if optimizer is not None and not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
         raise TypeError(
             f"optimizer must be an optax optimiser, such as optax.adam(0.1), not {optimizer!r}."
@@ -149,38 +184,33 @@ def _check_method(optimizer: Any, natural: bool, policy: Any) -> None:
             "natural=True has a closed form only for a table of logits. Leave out policy, or use "
             "an optimiser that estimates curvature, such as optax.lbfgs()."
         )
-    if natural and optimizer is not None and _estimates_curvature(optimizer):
-        raise ValueError(
-            "L-BFGS estimates curvature from true gradients, so natural ones would lead it "
-            "downhill. Leave out natural=True, or use it with optax.sgd."
-        )
-    if policy is not None and not callable(policy):
-        raise TypeError(
-            f"policy must be a function, not {type(policy).__name__}. "
-            "To begin from given logits, pass them as params."
-        )
+    for name, function in (functions | {"policy": policy}).items():
+        if function is not None and not callable(function):
+            hint = " To begin from given logits, pass them as params." * (name == "policy")
+            raise TypeError(f"{name} must be a function, not {type(function).__name__}.{hint}")
 
 
-def _estimates_curvature(optimizer: optax.GradientTransformation) -> bool:
-    def is_lbfgs(node: Any) -> bool:
-        return isinstance(node, optax.ScaleByLBFGSState)
+def _split_params(params: PyTree) -> tuple[PyTree, Callable[[PyTree], PyTree]]:
+    """The floats in `params`, and how to put back what else a network holds, such as functions."""
+    leaves, structure = jax.tree.flatten(params)
+    fixed = {i: x for i, x in enumerate(leaves) if callable(x) or isinstance(x, bool | str)}
 
-    state = jax.eval_shape(optimizer.init, np.zeros((1, 1), default_float()))
-    return any(map(is_lbfgs, jax.tree.leaves(state, is_leaf=is_lbfgs)))
+    def assemble(floats: PyTree) -> PyTree:
+        given = iter(jax.tree.leaves(floats))
+        merged = [fixed[i] if i in fixed else next(given) for i in range(len(leaves))]
+        return jax.tree.unflatten(structure, merged)
+
+    floats = jax.tree.unflatten(
+        structure, [None if i in fixed else x for i, x in enumerate(leaves)]
+    )
+    numbers = jax.tree.leaves(floats)
+    if not numbers or not all(jnp.issubdtype(jnp.result_type(x), jnp.floating) for x in numbers):
+        raise TypeError("A policy function needs params, a pytree of floats to begin from.")
+    return floats, assemble
 
 
-def _as_pytree(function: Any, name: str, *examples: PyTree) -> Any:
-    """`function` as an argument for `jit`. The arrays of a `Partial` are traced, not compiled."""
-    if function is None:
-        return None
-    if not callable(function):
-        raise TypeError(f"{name} must be a function, not {type(function).__name__}.")
-    given = function if isinstance(function, Partial) else Partial(function)
-
-    def use(inner: Callable[..., PyTree], *arguments: PyTree) -> PyTree:
-        return inner(*given.args, *arguments, **given.keywords)
-
-    return Partial(current(given.func, use, *examples), *given.args, **given.keywords)
+def _logits(assemble: Callable[[PyTree], PyTree], policy: Partial, floats: PyTree) -> PerAction:
+    return jnp.asarray(policy(assemble(floats)), float)
 
 
 def _first_params(mdp: MDP, policy: Any, params: PyTree, start: Optimization | None) -> PyTree:
@@ -196,24 +226,45 @@ def _first_params(mdp: MDP, policy: Any, params: PyTree, start: Optimization | N
     return _read_params(mdp, policy, start.params)
 
 
-def _first_position(ascent: Ascent, params: PyTree, start: Optimization | None) -> Position:
-    fresh = ascent.begin(params)
+def _first_position(
+    optimizer: Optimizer,
+    natural: bool,
+    landscape: Landscape,
+    params: PyTree,
+    start: Optimization | None,
+) -> tuple[Position, Partial]:
+    """Where the run begins, and the function that takes a step."""
+    if optimizer is None:
+        position, move = _begin_by_default(landscape, params), _MOVE_BY_DEFAULT
+    else:
+        position = optimizers.begin(optimizer, landscape, params)
+        if natural and optimizers.holds(position.optimizer_state, optax.ScaleByLBFGSState):
+            raise ValueError(
+                "L-BFGS estimates curvature from true gradients, so natural ones would lead it "
+                "downhill. Leave out natural=True, or use it with optax.sgd."
+            )
+        value, slope = jax.ShapeDtypeStruct((), default_float()), position.params
+        move = snapshot(
+            partial(optimizers.move, optimizer), landscape, position, value, slope, slope
+        )
     if start is None:
-        return fresh
-    position = Position(fresh.params, start.optimizer_state)
-    if jax.tree.structure(position) != jax.tree.structure(fresh):  # type: ignore[operator]
+        return position, move
+    resumed = Position(position.params, start.optimizer_state)
+    if jax.tree.structure(resumed) != jax.tree.structure(position):  # type: ignore[operator]
         raise ValueError(
             "start was made by a different optimizer. Pass the same one again, or pass "
             "params=start.params to change it."
         )
-    return position
+    return resumed, move
+
+
+@entry_point
+def _begin_by_default(landscape: Landscape, params: PyTree) -> Position:
+    return optimizers.begin(None, landscape, params)
 
 
 def _read_params(mdp: MDP, policy: Any, params: PyTree) -> PyTree:
     if policy is not None:
-        leaves = jax.tree.leaves(params)
-        if not leaves or not all(is_float(jnp.asarray(leaf)) for leaf in leaves):
-            raise TypeError("A policy function needs params, a pytree of floats to begin from.")
         return params
     params = aligned(params, "params", mdp.labels, "SA")
     logits = np.zeros(mdp.kernel.shape) if params is None else as_floats(params, "params")
@@ -232,31 +283,29 @@ def _read_params(mdp: MDP, policy: Any, params: PyTree) -> PyTree:
     return to_device(poison(logits, valid))
 
 
-def _advance_in_stages(ascent: Ascent, position: Position, steps: int) -> tuple[Position, Trace]:
-    """Return to Python now and then, to show progress and to let an interrupt through."""
+def _ascend(ascent: Ascent, position: Position, steps: int) -> tuple[Position, Trace]:
+    for leaf in jax.tree.leaves(ascent.record and jax.eval_shape(Ascent.recorded, ascent)):
+        check_fits("The records", (steps, *leaf.shape), leaf.dtype.itemsize, "Record less.")
+    if not is_eager(ascent, position):
+        return ascent.run(position, steps)
     length = int(np.clip(_STAGE_WORK // ascent.landscape.mdp.kernel.size, 1, _LONGEST_STAGE))
-    carry, done, count, traces = ascent.set_out(position), 0, min(1, steps), []
-    with progress_bar("optimize_policy", steps) as bar:
-        while True:
-            began = time.perf_counter()
-            carry, trace = ascent.advance(carry, length, count)
-            if is_traced(carry, trace):
-                # A function closed over a tracer, as an optimiser does over a traced rate.
-                return ascent.run(position, steps)
-            traces.append(jax.tree.map(lambda leaf, n=count: np.asarray(leaf)[:n].copy(), trace))
-            done += count
-            if done == steps or has_failed(traces[-1].history):
-                break
-            bar.set_postfix_str(f"objective {traces[-1].history[-1]:.6g}", refresh=False)
-            bar.update(count)
-            count = min(_next_count(count, time.perf_counter() - began), length, steps - done)
-    return carry[0], jax.device_put(jax.tree.map(lambda *parts: np.concatenate(parts), *traces))
+    traces: list[Trace] = []
 
+    def advance(carry: Carry, _: int, count: int) -> Carry:
+        carry, trace = ascent.advance(carry, length, count)
+        traces.append(jax.tree.map(lambda leaf: np.asarray(leaf)[:count].copy(), trace))
+        return carry
 
-def _next_count(count: int, seconds: float) -> int:
-    """By the clock, since a step's cost depends on how fast the chain mixes, not only its size."""
-    growth = _STAGE_SECONDS / max(seconds, _STAGE_SECONDS / _FASTEST_GROWTH)
-    return max(1, int(count * growth))
+    position, _ = in_stages(
+        advance,
+        ascent.set_out(position),
+        description="optimize_policy",
+        total=steps,
+        most=length,
+        is_over=lambda _: has_failed(traces[-1].history),
+        status=lambda _: f"objective {traces[-1].history[-1]:.6g}",
+    )
+    return position, jax.device_put(jax.tree.map(lambda *parts: np.concatenate(parts), *traces))
 
 
 @entry_point
@@ -265,14 +314,29 @@ def _arrive(landscape: Landscape, params: PyTree) -> tuple[PerAction, Scalar, Pe
     return point.policy, point.value, point.occupancy
 
 
-def _failure(landscape: Landscape, result: Optimization) -> ValueError:
-    mdp = landscape.mdp
+@entry_point
+def _without_derivative(
+    outcome: PyTree, inputs: PyTree, terminal: Array, policy: PerAction
+) -> PyTree:
+    """`outcome`, with a NaN derivative in all the `inputs` unless `policy` is deterministic.
+
+    Steps that follow signs have the derivative 0, though the optimum that they approach does move.
+    """
+    is_mixed = (~terminal & (policy.max(axis=1) < 1 - 1e-6)).any()
+    total = sum(leaf.sum() for leaf in jax.tree.leaves(inputs) if is_float(leaf))
+    drift = total * jnp.where(is_mixed, jnp.nan, 0)
+    return jax.tree.map(
+        lambda x: with_derivative(x, x + drift.astype(x.dtype)) if is_float(x) else x, outcome
+    )
+
+
+def _failure(mdp: MDP, discount: Discount, objective: Objective, history: Array) -> ValueError:
     if not mdp.is_valid:
         return numerical_failure(mdp)
     # Given concrete arguments, an objective can say for itself what is wrong with it.
     uniform = np.full(mdp.kernel.shape, 1 / mdp.parts.rewards.size)
-    landscape.objective(mdp, np.float64(landscape.discount.given), jnp.asarray(uniform))
-    step = int(np.isnan(np.append(result.history, np.nan)).argmax())
+    objective(mdp, np.float64(discount.given), jnp.asarray(uniform))
+    step = int(np.isnan(np.append(history, np.nan)).argmax())
     if step == 0:
         return ConvergenceError(
             "The objective is not finite at the first policy. Check params, and guard any "

@@ -2,6 +2,9 @@
 
 An exact gradient has no noise to average, but its entries span many orders of magnitude, and all
 of them scale with the rewards. Signs ignore both, so there is no learning rate to tune.
+
+This is iRprop⁻ (Igel and Hüsken, 2000). `optax.rprop` will not do, because it applies each step one
+call late: its first update is 0, and every later one follows the previous gradient.
 """
 
 from typing import NamedTuple
@@ -9,13 +12,14 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
+from jax import lax
 from jaxtyping import Array, PyTree
 
-from jaxmdp._src.support.types import ActionMask, PerAction
+from jaxmdp._src.support.types import ActionMask, PerAction, Scalar
 
 _GROWTH, _SHRINKAGE = 1.2, 0.5
-_WIDEST_GAP = 40.0
-"""No logit falls further than this behind the best, so a discarded action can soon come back."""
+_LEAST_GAP = 40.0
+"""An action this far behind the best has a probability below the rounding of float64."""
 
 
 class ResilientState(NamedTuple):
@@ -52,12 +56,22 @@ def for_any_params() -> optax.GradientTransformation:
     return resilient(first=1e-3, largest=1e-2)
 
 
-def for_logits(legal: ActionMask) -> optax.GradientTransformation:
-    """Long steps, after which each state's legal logits lie between −`_WIDEST_GAP` and 0."""
+def for_logits(legal: ActionMask, rewards: PerAction) -> optax.GradientTransformation:
+    """Long steps, after which each state's legal logits lie within a bounded gap below 0.
 
-    def confine(steps: PerAction, logits: PerAction) -> PerAction:
+    The bound lets a discarded action come back soon. It is wider beside a huge penalty, so that the
+    least probability of that penalty still costs nothing next to the smallest reward.
+    """
+
+    def widest_gap(_: PerAction) -> Scalar:
+        sizes = jnp.log(jnp.abs(lax.stop_gradient(rewards)))
+        spread = sizes.max() - jnp.where(rewards != 0, sizes, jnp.inf).min()
+        return jnp.maximum(_LEAST_GAP, _LEAST_GAP / 2 + spread)
+
+    def confine(steps: PerAction, gap: Scalar, logits: PerAction) -> tuple[PerAction, Scalar]:
         moved = logits + steps
         moved -= jnp.where(legal, moved, -jnp.inf).max(axis=1, keepdims=True)
-        return jnp.where(legal, jnp.maximum(moved, -_WIDEST_GAP) - logits, 0)
+        return jnp.where(legal, jnp.maximum(moved, -gap) - logits, 0), gap
 
-    return optax.chain(resilient(first=0.1, largest=2.0), optax.stateless(confine))
+    confinement = optax.GradientTransformation(widest_gap, confine)
+    return optax.chain(resilient(first=0.1, largest=2.0), confinement)

@@ -67,7 +67,7 @@ def sum_tolerance(terms: int) -> float:
     return float(np.finfo(np.float32).eps) * (4 + math.sqrt(terms))
 
 
-def check_count(value: Any, name: str, minimum: int = 0) -> int:
+def check_count(value: Any, name: str, minimum: int = 0, maximum: float = math.inf) -> int:
     """`value` as a Python integer. Counts set shapes, so they cannot be traced."""
     if is_traced(value):
         raise TypeError(f"{name} cannot be traced. Pass a Python integer, or mark it static.")
@@ -75,6 +75,8 @@ def check_count(value: Any, name: str, minimum: int = 0) -> int:
         raise TypeError(f"{name} must be an integer, not {value!r}.")
     if value < minimum:
         raise ValueError(f"{name} must be at least {minimum}, not {value}.")
+    if value > maximum:
+        raise ValueError(f"{name} is {value:,}, over the limit of {maximum:,}.")
     return operator.index(value)
 
 
