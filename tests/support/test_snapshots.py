@@ -172,3 +172,11 @@ def test_functions_may_read_arrays_on_a_mesh():
         swept = jm.sweep(mdp, [0.5], [1], of=lambda *given: scale * jm.values(*given), mesh=mesh)
     assert_close(slope, (2 * chosen * (1 + 2 * rates * (1 - chosen))).sum())
     assert_close(swept, [[2]])
+
+
+def test_a_schedule_follows_a_change():
+    shop, mdp = Shop(), jm.MDP([[[1.0]] * 2], [[0, 1]])
+    optimizer = optax.sgd(lambda _: shop.price)
+    for shop.price in (1.0, 2.0):
+        run = jm.optimize_policy(mdp, 0.5, steps=1, optimizer=optimizer, natural=True)
+        assert_close(run.params, [[-shop.price, shop.price]])

@@ -148,7 +148,7 @@ def _member(
 
 def _compute(grid: _Grid) -> tuple[PyTree, Array]:
     """The results, and the members that seem to have failed."""
-    shapes = jax.eval_shape(_whole, grid)
+    shapes = _whole.eval_shape(grid)
     for leaf in jax.tree.leaves(shapes):
         check_fits(
             "A sweep",

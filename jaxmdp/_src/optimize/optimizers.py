@@ -1,14 +1,21 @@
 """One way to call any optax optimiser, whatever else it needs besides the gradient."""
 
+from collections.abc import Hashable
+from functools import lru_cache, partial
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
+from jax.tree_util import Partial
 from jaxtyping import PyTree
 
 from jaxmdp._src.optimize import rprop
 from jaxmdp._src.optimize.landscape import Landscape
+from jaxmdp._src.support.arrays import default_float
+from jaxmdp._src.support.snapshot import snapshot
 from jaxmdp._src.support.types import Scalar
 
 type Optimizer = optax.GradientTransformation | None
@@ -45,6 +52,36 @@ def move(
         extras["obj_fn"] = loss
     updates, state = _adapted(optimizer, landscape).update(downhill, state, params, **extras)
     return _typed_like(Position(optax.apply_updates(params, updates), state), position)
+
+
+def mover(optimizer: optax.GradientTransformation, landscape: Landscape, at: Position) -> Partial:
+    """A snapshot of `move`. Tracing takes milliseconds, so one that cannot change is kept."""
+    examples = landscape, at, jax.ShapeDtypeStruct((), default_float()), at.params, at.params
+    try:
+        leaves, structure = jax.tree.flatten(examples[:2])
+        key = _settings(optimizer), structure, *map(jax.typeof, leaves)
+    except TypeError, ValueError, RecursionError:
+        return snapshot(partial(move, optimizer), *examples)
+    kept = _slot(key)
+    if not kept:
+        kept.append(snapshot(partial(move, optimizer), *examples))
+    return kept[0]
+
+
+@lru_cache(maxsize=64)
+def _slot(key: Hashable) -> list[Partial]:
+    return []
+
+
+def _settings(part: Any) -> Hashable:
+    """All that `part` depends on, if that is only optax's own code and plain numbers."""
+    if isinstance(part, FunctionType) and part.__code__.co_filename.startswith(optax.__path__[0]):
+        return part.__code__, _settings([cell.cell_contents for cell in part.__closure__ or ()])
+    if isinstance(part, tuple | list):
+        return tuple(map(_settings, part))
+    if isinstance(part, int | float | str | np.dtype | None):
+        return type(part), part
+    raise TypeError(f"{type(part)} may change.")
 
 
 def holds(state: optax.OptState, kind: type) -> bool:

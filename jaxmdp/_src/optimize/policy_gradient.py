@@ -243,10 +243,7 @@ def _first_position(
                 "L-BFGS estimates curvature from true gradients, so natural ones would lead it "
                 "downhill. Leave out natural=True, or use it with optax.sgd."
             )
-        value, slope = jax.ShapeDtypeStruct((), default_float()), position.params
-        move = snapshot(
-            partial(optimizers.move, optimizer), landscape, position, value, slope, slope
-        )
+        move = optimizers.mover(optimizer, landscape, position)
     if start is None:
         return position, move
     resumed = Position(position.params, start.optimizer_state)

@@ -44,6 +44,7 @@ def entry_point(function: Any = None, /, **options: Any) -> Any:
         with jax.debug_nans(False):
             return compiled(*arguments, **keywords)
 
+    call.eval_shape = compiled.eval_shape  # type: ignore[attr-defined]
     return call
 
 

@@ -81,7 +81,7 @@ def _snapshot(function: Callable[..., PyTree], examples: tuple, order: int) -> P
     with jax.disable_jit(False):
         jaxpr, results = jax.make_jaxpr(call, return_shape=True)(bound, *examples)
     constants = [np.array(x) if isinstance(x, np.ndarray) else x for x in jaxpr.consts + bound]
-    meshes = [jax.sharding.get_abstract_mesh(), *(v.aval.sharding.mesh for v in jaxpr.all_invars)]
+    meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in constants)]
     on_mesh = not all(mesh.empty for mesh in meshes)
     copy, key = copy_jaxpr(jaxpr.with_consts([]), partial(_copy_rule, order), on_mesh)
     # Concrete integers stay in the program, so that a model that holds them is differentiable.
