@@ -80,3 +80,16 @@ def test_truncation_horizon_is_the_least():
     assert traced.tolist() == [15, 110, -1]
     with pytest.raises(ValueError, match="gamma = 1"):
         jm.truncation_horizon(1, 10, 1e-3)
+
+
+def test_padding_does_not_cross_an_end(either_float):
+    rewards, ends = [1, 2, np.nan, np.nan], [False, True, False, False]
+    np.testing.assert_array_equal(jm.returns(rewards, 0.5, terminated=ends), [2, *rewards[1:]])
+
+    def first(gamma, lam):
+        options = {"truncated": ends, "next_values": [4, 8, np.nan, np.inf], "lam": lam}
+        return jm.returns(rewards, gamma, **options)[0]
+
+    # 1 + γ (4 (1 − λ) + λ (2 + 8γ))
+    value, slopes = jax.value_and_grad(first, (0, 1))(0.5, 0.25)
+    np.testing.assert_allclose([value, *slopes], [3.25, 5.5, 1], rtol=either_float)

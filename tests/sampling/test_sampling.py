@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 
 import jaxmdp as jm
+from jaxmdp._src.support import staging
 from tests import oracle
 from tests.forms import two_state
 from tests.oracle import assert_close
@@ -96,3 +97,37 @@ def test_rows_of_a_wide_dense_model_are_drawn_in_proportion(successors):
     assert (np.abs(estimate.values - transitions @ targets) <= 4 * estimate.std_errors + 1e-9).all()
     spread = np.sqrt((transitions @ targets**2 - (transitions @ targets) ** 2).clip(0) / 20_000)
     np.testing.assert_allclose(estimate.std_errors, spread, rtol=0.25, atol=1e-6)
+
+
+@pytest.mark.parametrize("horizon", [None, 2])
+def test_a_dead_end_pays_minus_infinity(horizon):
+    mdp = jm.MDP([[[0, 1, 0]], [[0, 1, 0]], [[0, 0, 1]]], [[1], [-np.inf], [0]])
+    path = jm.rollout(KEY, mdp, [0, 0, 0], horizon=2, start=0)
+    assert path.rewards.tolist() == [1, -np.inf]
+    estimate = jm.monte_carlo(KEY, mdp, 1, [0, 0, 0], episodes=2, horizon=horizon)
+    assert estimate.values.tolist() == [-np.inf, -np.inf, 0]
+
+
+def test_requests_past_a_limit_are_refused():
+    for call in (jm.monte_carlo, jm.sample_occupancy):
+        with pytest.raises(ValueError, match="episodes is 1,000,000,000,000, over the limit"):
+            call(KEY, coin(), 0.5, episodes=10**12)
+    with pytest.raises(ValueError, match="over the limit"):
+        jm.rollout(KEY, coin(), horizon=10**12)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda model: jm.monte_carlo(KEY, model, 0.9, episodes=70_000)[:2],
+        lambda model: jm.rollout(KEY, model, horizon=5000),
+    ],
+    ids=["monte_carlo", "rollout"],
+)
+def test_stages_draw_the_same_episodes(call, monkeypatch, float32):
+    model, stages = jm.MRP([[0.9, 0.1], [0, 1]], [1, 0], terminal=[1]), []
+    whole = call(model)
+    monkeypatch.setattr(staging, "LONG_WORK", 300_000)
+    monkeypatch.setattr(staging, "_next_count", lambda count, _: stages.append(count) or 4 * count)
+    np.testing.assert_allclose(call(model), whole, rtol=1e-6)
+    assert len(stages) > 3

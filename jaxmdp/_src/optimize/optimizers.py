@@ -73,7 +73,7 @@ def _slot(key: Hashable) -> list[Partial]:
     return []
 
 
-def _settings(part: Any) -> Hashable:
+def _settings(part: Any) -> Any:
     """All that `part` depends on, if that is only optax's own code and plain numbers."""
     if isinstance(part, FunctionType) and part.__code__.co_filename.startswith(optax.__path__[0]):
         return part.__code__, _settings([cell.cell_contents for cell in part.__closure__ or ()])

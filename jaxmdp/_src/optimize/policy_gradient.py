@@ -31,6 +31,7 @@ from jaxmdp._src.support.arrays import (
     to_device,
 )
 from jaxmdp._src.support.checks import (
+    MOST_STEPS,
     ConvergenceError,
     check_count,
     check_fits,
@@ -46,7 +47,6 @@ from jaxmdp._src.support.staging import in_stages, is_eager
 from jaxmdp._src.support.summary import result
 from jaxmdp._src.support.types import Input, PerAction, Scalar
 
-_MOST_STEPS = 10**8
 _MOVE_BY_DEFAULT = Partial(optimizers.move, None)
 _LONGEST_STAGE = 256
 _STAGE_WORK = 2**29
@@ -129,7 +129,7 @@ def optimize_policy(
         3.00 -> 5.50 [1 1]
     """
     check_model(mdp, needs_actions=True)
-    steps, discount = check_count(steps, "steps", 0, _MOST_STEPS), read_gamma(gamma)
+    steps, discount = check_count(steps, "steps", 0, MOST_STEPS), read_gamma(gamma)
     if not is_traced(discount) and discount.complement == 0:
         raise ValueError(
             "optimize_policy needs gamma < 1, because normalised occupancy is undefined at 1. "

@@ -1,9 +1,11 @@
 """Running many episodes to their end, in blocks that stay in cache."""
 
+import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Int, PyTree, UInt32
 
@@ -12,6 +14,7 @@ from jaxmdp._src.linear import Discount
 from jaxmdp._src.model import Model
 from jaxmdp._src.model.policy import probabilities_of
 from jaxmdp._src.sampling.simulation import Transition, key_seed, stepper
+from jaxmdp._src.support import staging
 from jaxmdp._src.support.arrays import is_integer, is_traced, take
 from jaxmdp._src.support.checks import ConvergenceError, has_failed
 from jaxmdp._src.support.types import (
@@ -29,7 +32,11 @@ LANES = 2**16
 """Episodes that are stepped together: enough to fill the cores, few enough to stay in cache."""
 TAIL = 1e-4
 """The default horizon cuts off at most this many times the largest reward."""
+MOST_EPISODES = 10**9
 _LONGEST_EPISODE = 10**7
+_UNLIMITED = 2**31 - 1
+_FEWEST_LANES = 64
+"""A step of fewer episodes than this takes about as long as a step of this many."""
 
 
 class Moment(NamedTuple):
@@ -56,41 +63,54 @@ class Episodes:
     policy: Policy
     ends: StateMask
     valid: Flag
+    patience: Count
+    """The steps after which to give up, because the work is better done in stages."""
     count: int = static()
     horizon: int | None = static()
     is_timed: bool = static()
 
     @classmethod
     def of(
-        cls, key: Array, problem: Problem, evaluator: Evaluator, count: int, valid: Flag
+        cls,
+        key: Array,
+        problem: Problem,
+        evaluator: Evaluator,
+        count: int,
+        valid: Flag,
+        patience: Count | None,
     ) -> "Episodes":
         model, policy, horizon = problem.model, evaluator.policy, problem.horizon
         ends = model.terminal | evaluator.system.excluded if horizon is None else model.terminal
         policy = policy if is_integer(policy) else probabilities_of(model, policy)
-        arrays = key_seed(key), model, evaluator.discount, policy, ends, valid
+        patience = jnp.int32(_UNLIMITED) if patience is None else patience
+        arrays = key_seed(key), model, evaluator.discount, policy, ends, valid, patience
         return cls(*arrays, count, horizon, problem.is_timed)
 
     def runner(self, tally: Tally) -> Callable[[Array, Array, PyTree], tuple[PyTree, Moment]]:
         """(key, start states, totals) -> the totals after every step, and the last moment."""
         step, may_end = stepper(self.model, self.policy, self.is_timed), self.ends.any()
-        limit = _LONGEST_EPISODE if self.horizon is None else self.horizon
+        limit = jnp.minimum(
+            self.patience, _LONGEST_EPISODE if self.horizon is None else self.horizon
+        )
 
         def unfinished(carry: tuple[PyTree, Moment]) -> Flag:
             return self.valid & ~self.is_done(carry[1]) & (carry[1].time < limit)
 
-        def run(key: Array, states: Int[Array, "N"], totals: PyTree) -> tuple[PyTree, Moment]:
-            def advance(carry: tuple[PyTree, Moment]) -> tuple[PyTree, Moment]:
-                totals, now = carry
-                transition = step(key, now.time, now.states)
-                states = transition.next_states
-                ended = lax.cond(may_end, lambda: take(self.ends, states).all(), lambda: may_end)
-                later = Moment(now.time + 1, now.weight * self.discount.gamma, states, ended)
-                return tally(totals, now, transition), later
+        def advance(key: Array, carry: tuple[PyTree, Moment]) -> tuple[PyTree, Moment]:
+            totals, now = carry
+            transition = step(key, now.time, now.states)
+            states = transition.next_states
+            ended = lax.cond(may_end, lambda: take(self.ends, states).all(), lambda: may_end)
+            later = Moment(now.time + 1, now.weight * self.discount.gamma, states, ended)
+            return tally(totals, now, transition), later
 
-            start = Moment(jnp.int32(0), jnp.ones(()), states, jnp.bool_(False))
-            return lax.while_loop(unfinished, advance, (totals, start))
+        loop = staging.while_loop(unfinished, advance, "episode")
+        return lambda key, states, totals: loop(
+            key, (totals, Moment(jnp.int32(0), jnp.ones(()), states, jnp.bool_(False)))
+        )
 
-        return run
+    def gave_up(self, steps: Count, done: Flag) -> Flag:
+        return ~done & (steps >= self.patience)
 
     def is_done(self, now: Moment) -> Flag:
         if self.horizon is not None:
@@ -103,7 +123,46 @@ def round_lanes(count: int) -> int:
     return count if count < 1024 else count + -count % 128
 
 
-def check_length(problem: Problem) -> None:
+def simulate(
+    estimate: Callable[..., tuple[Any, Flag]],
+    key: Array,
+    problem: Problem,
+    episodes: int,
+    may_pause: bool = True,
+) -> Any:
+    """Call `estimate(patience, key, problem)`, which also says whether it gave up.
+
+    How long episodes last is seldom known, so one program first runs them for a few seconds. Only
+    if that is not enough do they start again in stages, which a patience of None asks for.
+    """
+    _check_length(problem)
+    if not may_pause or not staging.is_eager(key, problem):
+        return estimate(np.int32(_UNLIMITED), key, problem)[0]
+    patience = staging.LONG_WORK // max(episodes, _FEWEST_LANES)
+    if patience >= _least_length(problem):
+        result, gave_up = estimate(np.int32(patience), key, problem)
+        if not gave_up:
+            return result
+    return estimate(None, key, problem)[0]
+
+
+def work_of(patience: Count | None, *_: Any) -> float:
+    return math.inf if patience is None else 0
+
+
+def _least_length(problem: Problem) -> float:
+    """A number of steps that the longest episode is likely to reach."""
+    complement = float(problem.discount.distance)
+    if (complement == 0 and problem.horizon is None) or np.asarray(
+        problem.model.parts.terminal
+    ).any():
+        return 1
+    if problem.horizon is not None:
+        return problem.horizon
+    return 1 if complement == 1 else math.log(TAIL * complement) / math.log1p(-complement)
+
+
+def _check_length(problem: Problem) -> None:
     complement = problem.discount.complement
     if problem.horizon is not None or is_traced(complement, problem.model.parts.terminal):
         return

@@ -13,9 +13,19 @@ from jaxmdp._src.bellman.problem import Evaluator, Problem
 from jaxmdp._src.evaluate.horizon import finite_values
 from jaxmdp._src.linear import solve
 from jaxmdp._src.model import Model
-from jaxmdp._src.sampling.episodes import LANES, TAIL, Episodes, check_length, round_lanes, verify
+from jaxmdp._src.sampling.episodes import (
+    LANES,
+    MOST_EPISODES,
+    TAIL,
+    Episodes,
+    round_lanes,
+    simulate,
+    verify,
+    work_of,
+)
 from jaxmdp._src.sampling.simulation import read_key, seeded
-from jaxmdp._src.support.arrays import max_norm
+from jaxmdp._src.support import staging
+from jaxmdp._src.support.arrays import is_traced, max_norm, take
 from jaxmdp._src.support.batch import any_in_batch, even_parts
 from jaxmdp._src.support.checks import check_count, poison
 from jaxmdp._src.support.derivatives import with_derivative
@@ -25,6 +35,7 @@ from jaxmdp._src.support.float64 import in_float64
 from jaxmdp._src.support.summary import result
 from jaxmdp._src.support.types import (
     Count,
+    Flag,
     Input,
     PerState,
     Scalar,
@@ -33,13 +44,19 @@ from jaxmdp._src.support.types import (
 
 @result(values="S", std_errors="S")
 class Estimate(NamedTuple):
+    """What `monte_carlo` returns.
+
+    Attributes:
+        values: (S,) the mean return from each state, and −inf if any episode met a dead end.
+        std_errors: (S,) the standard error of each mean. It is infinite for a single episode.
+        truncation_bound: the most that stopping episodes early can have moved any value.
+        horizon: the length of the longest episode.
+    """
+
     values: PerState
     std_errors: PerState
-    """The standard error of each mean. It is infinite for a single episode."""
     truncation_bound: Scalar
-    """The most that stopping episodes early can have moved any value."""
     horizon: Count
-    """The length of the longest episode."""
 
 
 def monte_carlo(
@@ -52,21 +69,41 @@ def monte_carlo(
     horizon: int | None = None,
     mesh: Mesh | None = None,
 ) -> Estimate:
-    """V(s) as the mean return of `episodes` episodes from each state s.
+    """V(s) as the mean of the returns Σ_t γ^t r_t of `episodes` episodes from each state s.
 
-    Without a `horizon`, episodes run until they end or until what is left is under 1e-4 of the
-    largest reward. A `mesh` splits them over its devices, and does not change the samples.
-    Sampling has no derivative, so `values` has that of the exact values that it estimates.
+    Sampling has no derivative, so the result's `values` have that of the exact values. A long eager
+    call without a `mesh` shows progress and can be interrupted.
 
-    >>> import jaxmdp as jm
-    >>> model = jm.MRP([[1.0]], [1])
-    >>> estimate = jm.monte_carlo(jax.random.key(0), model, 0.5, episodes=10, horizon=3)
-    >>> estimate.values.tolist(), round(float(estimate.truncation_bound), 4)
-    ([1.75], 0.25)
+    Args:
+        key: a JAX random key. Both floats draw the same episodes from it.
+        model: an MRP or an MDP.
+        gamma: the discount factor, in [0, 1].
+        policy: (S, A) probabilities or (S,) actions. With a `horizon`, time may be its first axis.
+            An MRP takes none.
+        episodes: how many start from each state: at most 10⁹, and 10¹¹ from all states together.
+        horizon: the most steps in an episode. Without it, episodes run until they end or until what
+            is left is under 1e-4 of the largest reward.
+        mesh: devices to split the episodes over. It does not change the samples.
+
+    Returns:
+        An `Estimate`, with standard errors and a bound on the bias from stopping early.
+
+    Raises:
+        ValueError: an argument is bad, or over its limit.
+        ConvergenceError: with no `horizon`, episodes would last over 10⁷ steps.
+
+    Example:
+        >>> import jaxmdp as jm
+        >>> model = jm.MRP([[1.0]], [1])
+        >>> estimate = jm.monte_carlo(jax.random.key(0), model, 0.5, episodes=10, horizon=3)
+        >>> estimate.values.tolist(), round(float(estimate.truncation_bound), 4)
+        ([1.75], 0.25)
     """
     problem = Problem.read(model, gamma, policy, horizon)
-    check_length(problem)
-    estimate = _monte_carlo(read_key(key), problem, check_count(episodes, "episodes", 1), mesh)
+    episodes = check_count(episodes, "episodes", 1, MOST_EPISODES)
+    total = check_count(episodes * model.num_states, "episodes × states", 1, 100 * MOST_EPISODES)
+    run = partial(_monte_carlo, episodes=episodes, mesh=mesh)
+    estimate = simulate(run, read_key(key), problem, total, may_pause=mesh is None)
     verify(problem, estimate.values)
     return estimate
 
@@ -83,32 +120,41 @@ class _Sample(NamedTuple):
     counts: Float[Array, "tasks states"]
     means: Float[Array, "tasks states"]
     deviations: Float[Array, "tasks states"]
+    doomed: Bool[Array, "tasks states"]
+    """Whether any episode met a dead end."""
     steps: Int[Array, "tasks"]
     done: Bool[Array, "tasks"]
 
 
-@entry_point(static_argnames=("episodes", "mesh"))
-def _monte_carlo(key: Array, problem: Problem, episodes: int, mesh: Mesh | None) -> Estimate:
+@entry_point(static_argnames=("episodes", "mesh"), work=work_of)
+def _monte_carlo(
+    patience: Count | None, key: Array, problem: Problem, episodes: int, mesh: Mesh | None
+) -> tuple[Estimate, Flag]:
     evaluator, num_states = problem.prepare(), problem.model.num_states
     valid = evaluator.valid
     if problem.horizon is None:
         valid &= ~evaluator.pays_for_ever.any()
-    job = Episodes.of(key, problem, evaluator, episodes, valid)
+    job = Episodes.of(key, problem, evaluator, episodes, valid, patience)
     (state_blocks, _), (episode_blocks, _) = _layout(num_states, episodes)
     tasks = jnp.arange(state_blocks * episode_blocks, dtype=jnp.int32)
     sample: _Sample = split_rows(partial(in_float64, _sample_returns), tasks, job, mesh)
 
-    counts, means, deviations = (
-        part.reshape(episode_blocks, -1)[:, :num_states] for part in sample[:3]
+    counts, means, deviations, doomed = (
+        part.reshape(episode_blocks, -1)[:, :num_states] for part in sample[:4]
     )
     values, deviation = _pool(counts / episodes, means, deviations)
     std_errors = (
         deviation / (episodes - 1) ** 0.5 if episodes > 1 else jnp.full_like(values, jnp.inf)
     )
-    exact = evaluator.values() if problem.horizon is None else finite_values(problem)
+    valid &= sample.done.all() & jnp.isfinite(values).all()
+    is_doomed = doomed.any(axis=0)
+    values, std_errors = jnp.where(is_doomed, -jnp.inf, values), jnp.where(is_doomed, 0, std_errors)
+    if is_traced(values):
+        exact = evaluator.values() if problem.horizon is None else finite_values(problem)
+        values = with_derivative(values, exact)
     bound = lax.stop_gradient(_truncation_bound(problem, evaluator, sample.steps.max()))
-    estimate = Estimate(with_derivative(values, exact), std_errors, bound, sample.steps.max())
-    return poison(estimate, valid & sample.done.all() & jnp.isfinite(values).all())
+    estimate = Estimate(values, std_errors, bound, sample.steps.max())
+    return poison(estimate, valid), job.gave_up(sample.steps, sample.done).any()
 
 
 def _pool(
@@ -130,7 +176,7 @@ def _sample_returns(tasks: Int[Array, "tasks"], job: Episodes) -> _Sample:
     lanes = block_states * block_episodes
     run = job.runner(lambda returns, now, step: returns + now.weight * step.rewards)
 
-    def sample(task: Count) -> _Sample:
+    def sample(_: None, task: Count) -> tuple[None, _Sample]:
         episode_block, state_block = jnp.divmod(task, state_blocks)
         states = state_block * block_states + jnp.arange(block_states, dtype=jnp.int32)
         starts = jnp.repeat(jnp.minimum(states, num_states - 1), block_episodes)
@@ -138,18 +184,33 @@ def _sample_returns(tasks: Int[Array, "tasks"], job: Episodes) -> _Sample:
         returns, last = run(
             jax.random.fold_in(seeded(job.seed), task), starts, jnp.zeros(len(starts))
         )
-        returns = returns[:lanes].reshape(block_states, block_episodes)
+        doomed = ~jnp.isfinite(returns) & job.model.dead_ends.any()
+        if job.horizon is None:  # The episodes may stop before a dead end has paid.
+            doomed |= take(job.model.dead_ends, last.states)
+        returns, doomed = (
+            each[:lanes].reshape(block_states, block_episodes)
+            for each in (jnp.where(doomed, 0, returns), doomed)
+        )
         episodes = episode_block * block_episodes + jnp.arange(block_episodes, dtype=jnp.int32)
         counted = (episodes < job.count)[None]
-        return _Sample(
+        return None, _Sample(
             jnp.full(block_states, counted.sum(), float),
             returns.mean(axis=1, where=counted),
             returns.std(axis=1, where=counted),
+            (doomed & counted).any(axis=1),
             last.time,
             job.is_done(last),
         )
 
-    return lax.map(sample, tasks)
+    return staging.scan(
+        sample,
+        None,
+        tasks,
+        length=len(tasks),
+        description="monte_carlo",
+        unit="block",
+        is_nested=True,
+    )[1]
 
 
 def _truncation_bound(problem: Problem, evaluator: Evaluator, steps: Count) -> Scalar:

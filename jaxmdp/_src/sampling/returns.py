@@ -28,16 +28,29 @@ def returns(
     next_values: Input = None,
     lam: Input = 1.0,
 ) -> Float[Array, "T ..."]:
-    """G_t = r_t + γ ((1 − λ) v_t + λ G_(t+1)) for every t, where v_t is `next_values[t]`.
+    """The λ-returns G_t = r_t + γ ((1 − λ) v_t + λ G_(t+1)), where v_t is `next_values[t]`.
+
+    Nothing crosses the end of an episode, so the steps after one may be padded with anything, even
+    NaN. Their own returns are then NaN.
 
     Args:
-        terminated: True where step t ends its episode, so that nothing follows r_t.
-        truncated: True where the episode is cut off after step t, so that v_t follows r_t.
-        next_values: the value of the state that step t reaches. It also follows the last step.
-        lam: λ. Below 1, it needs `next_values`.
+        rewards: (T, ...) with time as the first axis.
+        gamma: the discount factor, in [0, 1].
+        terminated: (T,) or like `rewards`. True where step t ends its episode: nothing follows r_t.
+        truncated: likewise, True where the episode is cut off after step t: v_t follows r_t.
+        next_values: like `rewards`, the value of the state that step t reaches. It also follows the
+            last step.
+        lam: λ, in [0, 1]. Below 1, it needs `next_values`.
 
-    >>> returns([1, 1, 1], 0.5).tolist()
-    [1.75, 1.5, 1.0]
+    Returns:
+        G_t for every t, shaped like `rewards`.
+
+    Raises:
+        ValueError: the shapes differ, `next_values` is needed, or the first return is not finite.
+
+    Example:
+        >>> returns([1, 1, 1], 0.5).tolist()
+        [1.75, 1.5, 1.0]
     """
     steps = _read_steps(rewards, terminated, truncated, next_values)
     lam = as_floats(lam, "lam")
@@ -55,8 +68,19 @@ def returns(
 def discounted_return(rewards: Input, gamma: Input) -> Float[Array, "..."]:
     """G_0 = Σ_t γ^t r_t, which is 0 for an empty sequence.
 
-    >>> float(discounted_return([0, 0, 0, 10], 0.5))
-    1.25
+    Args:
+        rewards: (T, ...) with time as the first axis.
+        gamma: the discount factor, in [0, 1].
+
+    Returns:
+        The total, shaped like one step of `rewards`.
+
+    Raises:
+        ValueError: γ is out of range, or the total is not finite.
+
+    Example:
+        >>> float(discounted_return([0, 0, 0, 10], 0.5))
+        1.25
     """
     steps = {"rewards": _read_numbers(rewards, "rewards")}
     sequence = _Sequence(**steps, keeps_all=False)  # type: ignore[arg-type]
@@ -65,10 +89,22 @@ def discounted_return(rewards: Input, gamma: Input) -> Float[Array, "..."]:
 
 
 def truncation_horizon(gamma: Input, max_reward: Input, tol: Input) -> Any:
-    """The least H ≥ 1 with γ^H · max_reward / (1 − γ) ≤ tol. It is an `int` unless traced.
+    """The least H ≥ 1 with γ^H · max_reward / (1 − γ) ≤ tol.
 
-    >>> truncation_horizon(0.5, 10, 1e-3), truncation_horizon(0.9, 10, 1e-3)
-    (15, 110)
+    Args:
+        gamma: the discount factor, below 1.
+        max_reward: a bound on the size of any reward.
+        tol: the most that the rewards from step H on may add to a return.
+
+    Returns:
+        H, as an `int` unless an argument is traced.
+
+    Raises:
+        ValueError: γ is not in [0, 1), `max_reward` is negative, or `tol` is not positive.
+
+    Example:
+        >>> truncation_horizon(0.5, 10, 1e-3), truncation_horizon(0.9, 10, 1e-3)
+        (15, 110)
     """
     discount, tol = read_gamma(gamma), read_positive(tol, "tol")
     max_reward = as_floats(max_reward, "max_reward")
@@ -147,7 +183,7 @@ def _verified(first: Array, result: Array, steps: dict[str, Any]) -> Array:
     for name in ("rewards", "next_values"):
         array = np.asarray(steps.get(name, 0))
         require(
-            np.isfinite(array),
+            np.isfinite(array) | np.isfinite(np.asarray(first)),
             lambda *i, name=name, array=array: (
                 f"{name} must be finite, but {name}{list(i)} is {array[i]}."
             ),
@@ -166,23 +202,25 @@ def _returns(sequence: _Sequence, discount: Discount, lam: Scalar, valid: Any) -
 def _scan(narrow: KeepDtype, discount: Discount, lam: Scalar) -> tuple[Array, Array | None]:
     sequence: _Sequence = narrow.arrays
     gamma, rewards, next_values = discount.gamma, sequence.rewards, sequence.next_values
+    has_ends = sequence.terminated is not None or sequence.truncated is not None
+
+    def scaled(weight: Scalar, value: Array) -> Array:
+        """Padding that is not finite stays so, but it must not spoil the derivative in `weight`."""
+        if not has_ends:
+            return weight * value
+        is_finite = jnp.isfinite(value)
+        return weight * jnp.where(is_finite, value, 0) + jnp.where(is_finite, 0, value)
 
     def back_up(later: Array, step: _Sequence) -> tuple[Array, Array | None]:
         if step.next_values is not None:
-            # The value after a terminal step is never used, so it may hold anything.
-            value = (
-                step.next_values
-                if step.terminated is None
-                else jnp.where(step.terminated, 0, step.next_values)
-            )
-            trace = lam if step.truncated is None else jnp.where(step.truncated, 0, lam)
-            later = (1 - trace) * value.astype(float) + trace * later
-        weight = gamma if step.terminated is None else gamma * (~step.terminated).astype(float)
-        current = step.rewards.astype(float) + weight * later
+            value = step.next_values.astype(float)
+            later = scaled(1 - lam, value) + scaled(lam, later)
+            later = later if step.truncated is None else jnp.where(step.truncated, value, later)
+        # Whatever follows the end of an episode may hold anything.
+        later = later if step.terminated is None else jnp.where(step.terminated, 0, later)
+        current = step.rewards.astype(float) + scaled(gamma, later)
         return current, current.astype(rewards.dtype) if sequence.keeps_all else None
 
-    last = jnp.zeros(rewards.shape[1:])
-    if next_values is not None and len(rewards):
-        ended = False if sequence.terminated is None else sequence.terminated[-1]
-        last = jnp.where(ended, 0, next_values[-1]).astype(float)
+    has_values = next_values is not None and len(rewards)
+    last = next_values[-1].astype(float) if has_values else jnp.zeros(rewards.shape[1:])  # type: ignore[index]
     return lax.scan(back_up, last, sequence, reverse=True)

@@ -58,6 +58,9 @@ def stepper(
     """(key, time, states) -> one step of each episode."""
     num_states, num_actions = model.kernel.shape
     sample = model.kernel.sampler(model.parts.payoffs)
+    expected = model.parts.given_rewards()
+    # What a state pays whichever transition is drawn, and 1 where that depends on the transition.
+    resting = jnp.where(model.dead_ends, -jnp.inf, jnp.where(model.terminal, 0.0, 1.0))
     is_drawn = not is_integer(policy)
     choices = Categorical.of_rows(policy.reshape(-1, num_actions)) if is_drawn else None
 
@@ -70,9 +73,9 @@ def stepper(
         bits = _bits(jax.random.fold_in(key, 2 * time), len(rows))
         next_states, rewards = sample(bits, states, actions)
         if rewards is None:
-            rewards = take(model.parts.rewards.ravel(), states * num_actions + actions)
+            rewards = take(expected.ravel(), states * num_actions + actions)
         else:
-            rewards = jnp.where(take(model.terminal, states), 0, rewards)
+            rewards = jnp.where((fixed := take(resting, states)) <= 0, fixed, rewards)
         return Transition(actions, rewards, next_states)
 
     return step

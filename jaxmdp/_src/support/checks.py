@@ -14,6 +14,8 @@ from jaxmdp._src.support.arrays import is_float, is_traced
 
 MAX_RESULT_BYTES = 2**34
 """A request whose result alone is larger than this is refused before any work."""
+MOST_STEPS = 10**8
+"""The longest horizon, history or run of an optimiser."""
 
 
 class ConvergenceError(ValueError):

@@ -15,13 +15,20 @@ from jax.interpreters import ad, batching, mlir
 from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array, PyTree
 
+from jaxmdp._src.support import staging
 from jaxmdp._src.support.arrays import is_traced
 
 
-def entry_point(function: Any = None, /, **options: Any) -> Any:
-    """Like `jax.jit`, and also right under `jax.shard_map`, `jax.set_mesh` and `jax_debug_nans`."""
+def entry_point(
+    function: Any = None, /, *, work: Callable[..., float] | None = None, **options: Any
+) -> Any:
+    """Like `jax.jit`, and also right under `jax.shard_map`, `jax.set_mesh` and `jax_debug_nans`.
+
+    An eager call for which `work(*arguments)` counts over `LONG_WORK` transitions is not compiled
+    as a whole, so that the loops in it that come from `staging` can run in stages.
+    """
     if function is None:
-        return partial(entry_point, **options)
+        return partial(entry_point, work=work, **options)
 
     @partial(jax.jit, **options)
     @wraps(function)
@@ -38,11 +45,13 @@ def entry_point(function: Any = None, /, **options: Any) -> Any:
 
     @wraps(function)
     def call(*arguments: Any, **keywords: Any) -> PyTree:
+        is_long = work is not None and work(*arguments) > staging.LONG_WORK
+        run = function if is_long and staging.is_eager(arguments, keywords) else compiled
         if not jax.debug_nans.value or is_traced(arguments, keywords):
-            return compiled(*arguments, **keywords)
+            return run(*arguments, **keywords)
         # NaN is padding here, or a signal that the public function turns into a clearer error.
         with jax.debug_nans(False):
-            return compiled(*arguments, **keywords)
+            return run(*arguments, **keywords)
 
     call.eval_shape = compiled.eval_shape  # type: ignore[attr-defined]
     return call

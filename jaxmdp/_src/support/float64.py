@@ -27,6 +27,7 @@ from jaxmdp._src.support.arrays import cast_floats, default_float, is_float
 from jaxmdp._src.support.batch import Batch, map_range
 from jaxmdp._src.support.derivatives import with_derivative
 from jaxmdp._src.support.entry import without_mesh
+from jaxmdp._src.support.staging import is_eager
 from jaxmdp._src.support.types import pytree
 
 _LARGE_ARRAY = 4096
@@ -129,7 +130,10 @@ def in_float64[T](function: Callable[..., T], *arguments: PyTree, chunk: int | N
     """
     arguments = lax.stop_gradient(cast_floats(arguments, default_float()))
     dtype = default_float()
+    is_now = is_eager(arguments)
     with jax.enable_x64():
+        if is_now:  # With no transform to survive, its loops are free to run in stages.
+            return cast_floats(function(*_widen(arguments)), dtype)
         shapes = jax.eval_shape(lambda arguments: _jitted(function)(*_widen(arguments)), arguments)
     like = jax.tree.map(
         lambda leaf: jax.ShapeDtypeStruct(leaf.shape, dtype if is_float(leaf) else leaf.dtype),
@@ -140,6 +144,8 @@ def in_float64[T](function: Callable[..., T], *arguments: PyTree, chunk: int | N
 
 def with_float64_value[T](function: Callable[..., T], *arguments: PyTree) -> T:
     """`function(*arguments)` in float64, with derivatives in the default float."""
+    if is_eager(arguments):
+        return in_float64(function, *arguments)
     plain = function(*arguments)
     if default_float() == np.float64:
         return plain
