@@ -41,7 +41,9 @@ def average_reward(model: Model, policy: Input = None) -> AverageReward:
       bias: [-0.5, 0.5]
       distribution: [0.5, 0.5]
     """
-    result = long_run(Problem.read(model, 1.0, policy))
+    problem = Problem.read(model, 1.0, policy)
+    is_resolved = model.check_long_run(problem.policy)
+    result = poison(long_run(problem), is_resolved)
     if has_failed(result.gain):
         raise long_run_failure(model)
     return result

@@ -67,7 +67,7 @@ def solve_average(mdp: MDP, *, max_steps: Input = None) -> AverageSolution:
                 "rounding hides which is best. Pass max_steps to get the last policy."
             )
         raise long_run_failure(mdp)
-    return solution
+    return poison(solution, mdp.check_long_run() & mdp.check_long_run(solution.actions))
 
 
 @entry_point

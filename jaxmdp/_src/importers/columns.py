@@ -11,6 +11,7 @@ from typing import Any, Self
 import numpy as np
 from jaxtyping import Float, Int
 
+from jaxmdp._src.model.labels import plain
 from jaxmdp._src.support.checks import require
 from jaxmdp._src.support.types import Input
 
@@ -100,6 +101,10 @@ def _as_cells(column: Input, name: str) -> list | np.ndarray:
     dtype = getattr(column, "dtype", None)
     if isinstance(dtype, np.dtype) and dtype.kind in "iuf" and not np.ma.isMaskedArray(column):
         return np.asarray(column)
+    if isinstance(dtype, np.dtype) and not hasattr(column, "iloc"):
+        # Not `tolist`, which turns times into integers, and which xarray lacks.
+        array = np.asanyarray(column)
+        return list(array) if dtype.kind in "Mm" else array.tolist()
     return column.tolist() if hasattr(column, "tolist") else list(column)
 
 
@@ -134,7 +139,7 @@ def _check_same_order(given: dict[str, Input]) -> None:
 
 def _plain(cell: Any) -> Any:
     """A Python value. pandas turns whole numbers into floats at will, so this turns them back."""
-    cell = cell.item() if isinstance(cell, np.generic) else cell
+    cell = plain(cell) if isinstance(cell, np.generic) else cell
     return int(cell) if isinstance(cell, float) and cell.is_integer() else cell
 
 

@@ -1,7 +1,6 @@
 """Models from tables with a row for each transition."""
 
-from collections.abc import Hashable, Iterable, Mapping, Set
-from itertools import islice
+from collections.abc import Callable, Iterable, Mapping, Set
 from numbers import Real
 from typing import Any
 
@@ -10,13 +9,12 @@ from jaxtyping import Bool, Float, Int
 
 from jaxmdp._src.importers.columns import Columns, Numbering
 from jaxmdp._src.model import MDP
-from jaxmdp._src.model.alignment import is_pandas
-from jaxmdp._src.model.labels import Labels
-from jaxmdp._src.model.storage import TransitionRewards, pack_entries
-from jaxmdp._src.support.checks import check_fits, require, sum_tolerance
+from jaxmdp._src.model.labels import Labels, is_flag, plain
+from jaxmdp._src.model.lookup import terminal_by_index
+from jaxmdp._src.model.transitions import TransitionRewards, pack_entries
+from jaxmdp._src.support.checks import check_fits, require
+from jaxmdp._src.support.probabilities import rounding, row_tolerance
 from jaxmdp._src.support.types import Input
-
-_LABELS_SHOWN = 6
 
 
 def from_table(
@@ -59,7 +57,6 @@ def from_table(
     )
     states, actions = columns.numbering("state", "next_state"), columns.numbering("action")
     probabilities, rewards = columns.numbers("probability"), columns.numbers("reward")
-    require(probabilities >= 0, lambda i: f"{columns.row(i)} has a negative probability.")
     labels, shape = Labels(tuple(states), tuple(actions)), (len(states), len(actions))
     check_fits("The rewards", shape, 8, "Let states share the labels of their actions.")
 
@@ -68,21 +65,42 @@ def from_table(
         np.bincount(pairs, weights, shape[0] * shape[1]).reshape(shape)
         for weights in (None, probabilities)
     )
-    is_terminal = _read_terminal(terminal, states)
-    _check_complete(counts, totals, is_terminal, labels)
-    table, lay_out = pack_entries(
-        pairs, columns.indices("next_state", states), probabilities, shape
+    require(
+        probabilities >= -rounding(int(counts.max())),
+        lambda i: f"{columns.row(i)} has a negative probability.",
     )
+    is_terminal = _read_terminal(terminal, labels, len(states))
+    _check_complete(counts, totals, is_terminal, labels)
+    next_states = columns.indices("next_state", states)
+    is_reached = np.bincount(next_states, minlength=shape[0]) > 0
+    _check_case("state", states, lambda *twins: is_reached[list(twins)].all())
+    _check_case("action", actions, lambda *twins: counts[:, list(twins)].all(axis=1).any())
+    table, lay_out = pack_entries(pairs, next_states, probabilities, shape)
     return MDP(
         table,
         TransitionRewards(lay_out(rewards)),
-        initial=_read_initial(initial, states),
+        initial=_read_initial(initial, labels, len(states)),
         terminal=is_terminal,
         action_mask=(counts > 0) | is_terminal[:, None],
         state_labels=labels.states,
         action_labels=labels.actions,
         time_limit=time_limit,
     )
+
+
+def _check_case(kind: str, numbering: Numbering, are_distinct: Callable[[int, int], Any]) -> None:
+    """Refuse labels that differ only in case, unless the table shows that both are meant.
+
+    It does if some state offers both actions, or if both states are reached, like Aa and aa.
+    """
+    seen: dict[str, str] = {}
+    for text in (label for label in numbering if isinstance(label, str)):
+        twin = seen.setdefault(text.casefold(), text)
+        if twin != text and not are_distinct(numbering[twin], numbering[text]):
+            raise ValueError(
+                f"The {kind} labels {twin!r} and {text!r} differ only in case. Spell them alike, "
+                "with .str.lower(), or rename one if they are meant to differ."
+            )
 
 
 def _check_complete(
@@ -107,77 +125,46 @@ def _check_complete(
             "divide them by their sum."
         )
 
-    sums_to_one = abs(totals - 1) <= sum_tolerance(counts.max())
+    sums_to_one = abs(totals - 1) <= row_tolerance(counts.max(), counts)
     require(sums_to_one | (counts == 0) | is_terminal[:, None], complain)
 
 
-def _read_terminal(terminal: Any, states: Numbering) -> Bool[np.ndarray, "S"]:
-    is_terminal = np.zeros(len(states), bool)
+def _read_terminal(terminal: Any, labels: Labels, num_states: int) -> Bool[np.ndarray, "S"]:
+    is_terminal = np.zeros(num_states, bool)
     if terminal is not None:
-        listed = _terminal_labels(terminal, states)
-        is_terminal[[_find(label, "terminal", states) for label in listed]] = True
+        is_terminal[terminal_by_index(_by_label(terminal, labels), num_states, labels)] = True
     return is_terminal
 
 
-def _terminal_labels(terminal: Any, states: Numbering) -> list:
+def _by_label(terminal: Any, labels: Labels) -> Mapping:
+    """As a dict, because in a table even integers are labels."""
     # With an integer index, booleans may as well belong to the table's rows as to its states.
-    is_keyed = is_pandas(terminal) and terminal.index.dtype.kind not in "iu"
-    if isinstance(terminal, Mapping) or (is_keyed and any(map(_is_flag, terminal))):
-        for label, flag in terminal.items():
-            _find(label, "terminal", states)
-            if not _is_flag(flag):
-                raise ValueError(
-                    f"terminal maps {label!r} to {flag!r}. Map labels to True or False, or give a "
-                    "list of labels."
-                )
-        return [label for label, flag in terminal.items() if flag]
-    terminal = terminal.tolist() if hasattr(terminal, "tolist") else terminal
+    is_keyed = hasattr(terminal, "iloc") and terminal.index.dtype.kind not in "iu"
+    if isinstance(terminal, Mapping) or (is_keyed and any(map(is_flag, terminal))):
+        return dict(terminal.items())
     # A tuple is one label if the table has it, and otherwise a list of them.
-    if (
-        isinstance(terminal, str)
-        or not isinstance(terminal, Iterable)
-        or _is_state(terminal, states)
-    ):
-        return [terminal]
-    listed = list(terminal)
-    is_binary = all(isinstance(cell, Real | np.bool_) and cell in (0, 1) for cell in listed)
-    could_be_mask = is_binary and (len(listed) == len(states) or len(set(listed)) < len(listed))
+    if labels.has_state(terminal):
+        return {plain(terminal): True}
+    is_one = isinstance(terminal, str) or not isinstance(terminal, Iterable)
+    listed = [terminal] if is_one else list(map(plain, terminal))
+    is_binary = all(isinstance(cell, Real) and cell in (0, 1) for cell in listed)
+    could_be_mask = is_binary and (
+        len(listed) == len(labels.indices) or len(set(listed)) < len(listed)
+    )
     if could_be_mask and not isinstance(terminal, Set):
         raise ValueError(
             "terminal looks like a mask, but from_table takes labels. Give a set of the terminal "
             "states' labels, or a dict from labels to True or False."
         )
-    return listed
+    for label in listed:  # Before the dict makes one key of True and 1.
+        labels.find(label, "terminal", len(labels.indices))
+    return dict.fromkeys(listed, True)
 
 
-def _is_flag(cell: Any) -> bool:
-    return isinstance(cell, bool | np.bool_)
-
-
-def _read_initial(initial: Any, states: Numbering) -> Input:
+def _read_initial(initial: Any, labels: Labels, num_states: int) -> Input:
     if not hasattr(initial, "items"):
-        return None if initial is None else _find(initial, "initial", states)
-    start = np.zeros(len(states))
+        return None if initial is None else labels.find(initial, "initial", num_states)
+    start = np.zeros(num_states)
     for label, probability in initial.items():
-        start[_find(label, "initial", states)] += probability
+        start[labels.find(label, "initial", num_states)] += probability
     return start
-
-
-def _is_state(label: Any, states: Numbering) -> bool:
-    # True equals 1, so without the last test a boolean mask would pass for the states 0 and 1.
-    return (
-        isinstance(label, Hashable)
-        and label in states
-        and _is_flag(label) == isinstance(next(iter(states)), bool)
-    )
-
-
-def _find(label: Any, name: str, states: Numbering) -> int:
-    if not _is_state(label, states):
-        shown = [*map(repr, islice(states, _LABELS_SHOWN)), "..."][: len(states)]
-        forms = {"initial": "a dict from labels to probabilities", "terminal": "a list of labels"}
-        raise ValueError(
-            f"{name} names {label!r}, which is not one of the table's states: {', '.join(shown)}. "
-            f"Give one label, or {forms[name]}."
-        )
-    return states[label]

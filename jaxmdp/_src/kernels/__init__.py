@@ -2,8 +2,9 @@
 
 from jaxmdp._src.kernels.dense import Dense
 from jaxmdp._src.kernels.function import Function, Step
-from jaxmdp._src.kernels.kernel import Chain, Kernel, Storage
+from jaxmdp._src.kernels.kernel import Chain, Kernel
 from jaxmdp._src.kernels.split import Split
+from jaxmdp._src.kernels.storage import Storage
 from jaxmdp._src.kernels.table import Overflow, Table
 
 __all__ = ["Chain", "Dense", "Function", "Kernel", "Overflow", "Split", "Step", "Storage", "Table"]

@@ -10,17 +10,19 @@ from jax.lax import optimization_barrier
 from jaxtyping import Array, Float, Int, Shaped
 
 from jaxmdp._src.kernels.categorical import Categorical
+from jaxmdp._src.kernels.enumerated import Enumerated
 from jaxmdp._src.kernels.kernel import (
     SHORT_AXIS,
     Kernel,
     Reduction,
     Sampler,
-    Storage,
     Term,
     combine,
 )
+from jaxmdp._src.kernels.storage import Storage
 from jaxmdp._src.support.arrays import divide_rows, is_integer, matmul, namespace, sum_rows, take
 from jaxmdp._src.support.derivatives import with_derivative
+from jaxmdp._src.support.probabilities import clean_probabilities
 from jaxmdp._src.support.types import (
     ActionMask,
     Actions,
@@ -36,7 +38,7 @@ _WORTH_THREADS = 512
 
 
 @pytree
-class Dense(Storage):
+class Dense(Enumerated, Storage):
     probabilities: Float[Array, "S A S"]
 
     is_dense: ClassVar[bool] = True
@@ -102,6 +104,16 @@ class Dense(Storage):
 
     def audit(self) -> tuple[PerAction, ActionMask]:
         return self.probabilities.sum(axis=-1), self.probabilities.min(axis=-1) >= 0
+
+    def describe(self) -> str:
+        return "dense"
+
+    def cleaned(self) -> Dense:
+        probabilities = clean_probabilities(self.probabilities, self.width)
+        return self if probabilities is self.probabilities else Dense(probabilities)
+
+    def row_lengths(self) -> Int[Array, "S A"]:
+        return (self.probabilities != 0).sum(axis=-1)
 
     def row(self, state: int, action: int) -> tuple[np.ndarray, np.ndarray]:
         return np.arange(self.width), np.asarray(self.probabilities)[state, action]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -11,10 +12,14 @@ from jax import lax
 from jaxtyping import Array, Float, Int, PyTree, Shaped
 
 from jaxmdp._src.kernels.categorical import Categorical
-from jaxmdp._src.kernels.kernel import Reduction, Sampler, Storage, Term
+from jaxmdp._src.kernels.enumerated import Enumerated
+from jaxmdp._src.kernels.kernel import Reduction, Sampler, Term
+from jaxmdp._src.kernels.storage import Storage
 from jaxmdp._src.kernels.table import Table
 from jaxmdp._src.support.arrays import cast_floats, is_integer, take
 from jaxmdp._src.support.batch import map_chunks
+from jaxmdp._src.support.derivatives import is_zero, sparse_jvp
+from jaxmdp._src.support.probabilities import clip_rounding
 from jaxmdp._src.support.types import (
     ActionMask,
     Actions,
@@ -32,7 +37,7 @@ _BLOCK_ENTRIES = 2**18
 
 
 @pytree
-class Function(Storage):
+class Function(Enumerated, Storage):
     params: PyTree
     actions: Int[Array, "S 1"] | None
     """The one action kept in each state, or None for all of them."""
@@ -45,6 +50,8 @@ class Function(Storage):
     """The float in which `step` runs, so that it picks the same successors in a float64 routine."""
     states: Int[Array, "N"] | None = None
     """The state of each row, if this is only a block of a model."""
+    live: PerAction | None = None
+    """0 for the masked and terminal rows of the whole model. `step` is not differentiated there."""
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -60,21 +67,16 @@ class Function(Storage):
     ) -> tuple[Table, Float[Array, "N A K"]]:
         """The raw probabilities and the rewards of every outcome of these states and actions."""
 
-        def one(params: PyTree, *indices: Array) -> tuple[Array, Array, Array]:
-            results = tuple(map(jnp.asarray, self.step(params, *indices)))
-            if len(results) != 3 or any(result.shape for result in results):
-                raise ValueError("step must return three scalars: next state, probability, reward.")
-            if not is_integer(results[0]):
-                raise TypeError(f"step must return an integer next state, not {results[0].dtype}.")
-            return results  # type: ignore[return-value]
+        live = None if self.live is None else self.live[states[:, None], actions] > 0
+        indices = states, actions, jnp.arange(self.width, dtype=jnp.int32)
+        step = partial(_checked_call, self.step, self.dtype)
+        params = cast_floats(self.params, self.dtype)
+        next_states, probabilities, rewards = _every_outcome(step, params, live, *indices)
+        probabilities = clip_rounding(probabilities.astype(float), self.width)
+        return Table(next_states, probabilities), rewards.astype(float)
 
-        every = jax.vmap(one, (None, None, None, 0))
-        every = jax.vmap(jax.vmap(every, (None, None, 0, None)), (None, 0, 0, None))
-        with jax.enable_x64(self.dtype == np.float64):
-            params = cast_floats(self.params, self.dtype)
-            indices = states, actions, jnp.arange(self.width, dtype=jnp.int32)
-            next_states, probabilities, rewards = every(params, *indices)
-        return Table(next_states, probabilities.astype(float)), rewards.astype(float)
+    def describe(self) -> str:
+        return f"function of width {self.width}"
 
     def tabulate(self, rows: Int[Array, "N"]) -> tuple[Table, Float[Array, "N A K"]]:
         """Some of the rows as a table, and their rewards."""
@@ -178,6 +180,46 @@ class Function(Storage):
     def _map(self, function: Callable[[Array], PyTree]) -> PyTree:
         # Reverse mode computes each block again rather than store them all.
         return map_chunks(jax.checkpoint(function), self.shape[0], self._block_states)
+
+
+def _checked_call(step: Step, dtype: np.dtype, params: PyTree, *indices: Array) -> tuple:
+    with jax.enable_x64(dtype == np.float64):
+        results = tuple(map(jnp.asarray, step(params, *indices)))
+    if len(results) != 3 or any(result.shape for result in results):
+        raise ValueError("step must return three scalars: next state, probability, reward.")
+    if not is_integer(results[0]):
+        raise TypeError(f"step must return an integer next state, not {results[0].dtype}.")
+    return results[0], results[1].astype(dtype), results[2].astype(dtype)
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _every_outcome(step: Step, params: PyTree, live: Array | None, *indices: Array) -> tuple:
+    """`step` at states (N,), actions (N, A) and outcomes (K,)."""
+    every = jax.vmap(partial(step, params), (None, None, 0))
+    return jax.vmap(jax.vmap(every, (None, 0, None)), (0, 0, None))(*indices)
+
+
+@partial(_every_outcome.defjvp, symbolic_zeros=True)
+def _every_outcome_jvp(step: Step, primals: tuple, tangents: tuple) -> tuple:
+    """Differentiate a stand-in for each outcome that is ignored.
+
+    Reverse mode multiplies the slope there, which may be NaN, by 0 and adds it to the gradient.
+    """
+    params, live, states, actions, outcomes = primals
+    results = next_states, probabilities, rewards = _every_outcome(step, *primals)
+    counts = jnp.isfinite(probabilities) & jnp.isfinite(rewards)
+    counts &= True if live is None else live[..., None]
+    grid = jnp.broadcast_arrays(states[:, None, None], actions[..., None], outcomes[None, None])
+    indices = [jnp.where(counts, index, index.ravel()[counts.argmax()]).ravel() for index in grid]
+    leaves, structure = jax.tree.flatten(params)
+
+    def at_stand_ins(leaves: list[Array]) -> tuple[Array, ...]:
+        leaves = [jnp.where(counts.any(), leaf, lax.stop_gradient(leaf)) for leaf in leaves]
+        return jax.vmap(partial(step, jax.tree.unflatten(structure, leaves)))(*indices)[1:]
+
+    slopes = sparse_jvp(at_stand_ins, leaves, jax.tree.leaves(tangents[0], is_zero))
+    slopes = [jnp.where(counts, slope.reshape(counts.shape), 0) for slope in slopes]
+    return results, (np.zeros(next_states.shape, jax.dtypes.float0), *slopes)
 
 
 def _merged_step(params: tuple[Function, PerAction], state: Array, _: Array, pair: Array) -> tuple:

@@ -21,11 +21,11 @@ def fixed_point(step: Callable[[Array], Array], start: Shaped[Array, "..."]) -> 
     return lax.while_loop(lambda state: state[1], advance, (start, jnp.bool_(True)))[0]
 
 
-def best_successor(kernel: Kernel, scores: Int[Array, "S"]) -> Int[Array, "S A"]:
-    """The highest of the non-negative `scores` that each state and action can move to."""
-    return kernel.fold(
-        lambda p, there, _: jnp.where(p > 0, there, 0), scores, scores[:, None], "max"
-    )
+def can_move(chain: Chain) -> StateMask:
+    """The states that the chain can leave."""
+    rising = jnp.arange(chain.kernel.shape[0], dtype=jnp.int32)
+    falling = rising[::-1]
+    return (chain.best_successor(rising) > rising) | (chain.best_successor(falling) > falling)
 
 
 def can_enter(kernel: Kernel, targets: StateMask) -> ActionMask:
@@ -77,12 +77,7 @@ def classes_of(chain: Chain, roots: StateMask) -> StateMask:
     """`reachable` from the `class_roots`. Ever longer jumps down a class cross it in few steps."""
     num_states = len(roots)
     states = jnp.arange(num_states, dtype=jnp.int32)
-    depths = chain.kernel.fold(
-        lambda p, there, here: jnp.where((p > 0) & (there != here), num_states - there, 0),
-        states,
-        states[:, None],
-        "max",
-    )
+    depths = chain.kernel.best_other_successor(num_states - states)
     depth = jnp.where(chain.weights > 0, depths, 0).max(axis=1)
 
     def jump(_: Array, state: tuple[StateMask, Array]) -> tuple[StateMask, Array]:
@@ -98,9 +93,8 @@ def best_reachable(chain: Chain, order: Int[Array, "S"]) -> Int[Array, "S"]:
     """For each state, the state it can reach that comes last in `order`."""
 
     def look_further(ranks: Int[Array, "S"]) -> Int[Array, "S"]:
-        ahead = jnp.where(chain.weights > 0, best_successor(chain.kernel, ranks), 0).max(axis=1)
-        ranks = jnp.maximum(ranks, ahead)
-        # What my best state reaches, I reach: this crosses a long path in few steps.
+        ranks = jnp.maximum(ranks, chain.best_successor(ranks))
+        # Pointer jumping: a state reaches all that its best state does, which shortens long paths.
         return take(ranks, take(order, ranks))
 
     ranks = jnp.zeros_like(order).at[order].set(jnp.arange(len(order), dtype=order.dtype))

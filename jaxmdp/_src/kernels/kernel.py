@@ -3,16 +3,14 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import reduce
-from typing import Any, ClassVar, Literal, Self
+from typing import ClassVar, Literal
 
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int, Shaped, UInt32
 
 from jaxmdp._src.support.arrays import is_integer, take
 from jaxmdp._src.support.types import (
-    ActionMask,
     Actions,
     Matrix,
     PerAction,
@@ -40,7 +38,11 @@ SHORT_AXIS = 16
 
 
 class Kernel(ABC):
-    """Transition probabilities P(s' | s, a)."""
+    """Transition probabilities P(s' | s, a), as a linear operator and its transpose.
+
+    The methods after `select` are capabilities. Their defaults use only `expect` and `push`, and a
+    kernel overrides those that its storage makes quicker or more accurate.
+    """
 
     is_dense: ClassVar[bool] = False
 
@@ -49,55 +51,44 @@ class Kernel(ABC):
     def shape(self) -> tuple[int, int]:
         """The numbers of states and of actions."""
 
-    @property
     @abstractmethod
-    def width(self) -> int:
-        """How many successors are held for each state and action."""
+    def expect(self, values: PerState) -> PerAction:
+        """Σ_s' P(s' | s, a) values[s']."""
 
     @abstractmethod
-    def fold(
-        self, term: Term, there: Shaped[Array, "S"], here: Shaped[Array, "S #A"], how: Reduction
-    ) -> Shaped[Array, "S A"]:
-        """Reduce `term(P(s' | s, a), there[s'], here[s, a])` over the successors s'."""
+    def push(self, mass: PerAction) -> PerState:
+        """Σ_(s, a) mass[s, a] P(s' | s, a), the transpose of `expect`."""
 
     @abstractmethod
-    def spread(self, term: Term, here: PerAction, onto: PerState) -> PerState:
-        """Add `term(P(s' | s, a), here[s, a])` to `onto[s']`, for every transition."""
-
-    @abstractmethod
-    def select(self, actions: Actions) -> Self:
+    def select(self, actions: Actions) -> Kernel:
         """The one-action kernel that takes `actions[s]` in each state."""
 
-    @abstractmethod
-    def mix(self, weights: PerAction) -> Matrix:
-        """Σ_a weights[s, a] P(s' | s, a) as a dense matrix."""
+    @property
+    def width(self) -> int:
+        """How many terms `expect` adds up for each state and action."""
+        return self.shape[0]
 
     @property
     def size(self) -> int:
-        """The number of entries that one pass visits."""
+        """The work of one product, counted in multiplications."""
         return self.shape[0] * self.shape[1] * self.width
 
-    def expect(self, values: PerState) -> PerAction:
-        """Σ_s' P(s' | s, a) values[s']."""
-        return self.fold(lambda p, there, _: p * there, values, values[:, None], "sum")
-
-    def push(self, mass: PerAction) -> PerState:
-        """Σ_(s, a) mass[s, a] P(s' | s, a), the transpose of `expect`."""
-        return self.spread(jnp.multiply, mass, jnp.zeros(len(mass), mass.dtype))
-
-    def expect_change(self, term: Callable[[Array], Array], values: PerState) -> PerAction:
-        """Σ_s' P(s' | s, a) term(values[s'] − values[s])."""
-        return self.fold(
-            lambda p, there, here: p * term(there - here), values, values[:, None], "sum"
-        )
+    def row_sums(self) -> PerAction:
+        """1 up to rounding. Dividing by this keeps float32 rows from leaking over many steps."""
+        return lax.stop_gradient(self.expect(jnp.ones(self.shape[0], float)))
 
     def drift(self, values: PerState) -> PerAction:
-        """`expect(values) − values` without cancellation, as if rows summed to exactly 1."""
-        return self.expect_change(jnp.positive, values)
+        """Σ_s' P(s' | s, a) (values[s'] − values[s]), as if each row summed to exactly 1."""
+        return self.expect(values) - self.expect(jnp.ones_like(values)) * values[:, None]
 
     def variation(self, values: PerState) -> PerAction:
-        """The sum of the sizes of the terms of `drift`, which is the scale of its rounding."""
-        return self.expect_change(jnp.abs, values)
+        """The total size of the terms that `drift` adds up, which is the scale of its rounding."""
+        return self.expect(jnp.abs(values)) + jnp.abs(values)[:, None]
+
+    def net_inflow(self, weights: PerAction, mass: PerState) -> PerState:
+        """What flows into each state less what flows out: the transpose of an averaged `drift`."""
+        flows = weights * mass[:, None]
+        return self.push(flows) - (flows * self.expect(jnp.ones_like(mass))).sum(axis=1)
 
     def staying(self) -> PerAction | None:
         """P(s | s, a), if it is at hand without a pass over the kernel."""
@@ -115,9 +106,42 @@ class Kernel(ABC):
         """Every stored transition, if the storage lists them. Probabilities may be 0 or repeat."""
         return None
 
-    def row_sums(self) -> PerAction:
-        """1 up to rounding. Dividing by this keeps float32 rows from leaking over many steps."""
-        return lax.stop_gradient(self.expect(jnp.ones(self.shape[0], float)))
+    def best_successor(self, scores: Int[Array, "S"]) -> Int[Array, "S A"]:
+        """The highest of the non-negative `scores` that each state and action can move to."""
+        return self.fold(
+            lambda p, there, _: jnp.where(p > 0, there, 0), scores, scores[:, None], "max"
+        )
+
+    def best_other_successor(self, scores: Int[Array, "S"]) -> Int[Array, "S A"]:
+        """`best_successor`, passing over the state itself if that is cheap."""
+        return self.best_successor(scores)
+
+    def fold(
+        self, term: Term, there: Shaped[Array, "S"], here: Shaped[Array, "S #A"], how: Reduction
+    ) -> Shaped[Array, "S A"]:
+        """Reduce `term(P(s' | s, a), there[s'], here[s, a])` over the successors s'.
+
+        This, `spread` and `mix` visit every transition. By default that takes S products.
+        """
+
+        def column(state: Array | int) -> Array:
+            return term(self._column(state), jnp.asarray(there)[state], here)
+
+        return lax.fori_loop(
+            1, self.shape[0], lambda state, total: combine([total, column(state)], how), column(0)
+        )
+
+    def spread(self, term: Term, here: PerAction, onto: PerState) -> PerState:
+        """Add `term(P(s' | s, a), here[s, a])` to `onto[s']`, for every transition."""
+        states = jnp.arange(self.shape[0])
+        return onto + lax.map(lambda state: term(self._column(state), here).sum(), states)
+
+    def mix(self, weights: PerAction) -> Matrix:
+        """Σ_a weights[s, a] P(s' | s, a) as a dense matrix."""
+        return lax.map(Chain(self, weights).expect, jnp.eye(self.shape[0])).T
+
+    def _column(self, next_state: Array | int) -> PerAction:
+        return self.expect((jnp.arange(self.shape[0]) == next_state).astype(float))
 
     def weighted(self, policy: Policy) -> "Chain":
         """The chain that `policy` induces, with no work done in advance."""
@@ -134,38 +158,6 @@ class Kernel(ABC):
         """The chain that `policy` induces, made ready for many products."""
         kernel, policy = self.collapsed(policy)
         return kernel.weighted(policy).normalized()
-
-
-class Storage(Kernel):
-    """A kernel that a model can hold: one that can also be checked, sampled and cut into blocks."""
-
-    @abstractmethod
-    def audit(self) -> tuple[PerAction, ActionMask]:
-        """Each row's sum, and whether it is free of negative entries and unknown successors."""
-
-    @abstractmethod
-    def row(self, state: int, action: int) -> tuple[np.ndarray, np.ndarray]:
-        """The successors and probabilities of one concrete row, to show in an error."""
-
-    @abstractmethod
-    def settle(self, totals: PerAction, keep: ActionMask) -> Self:
-        """Divide the rows to `keep` by their `totals`, and make the others stay where they are."""
-
-    @abstractmethod
-    def mean_reward(self, payoffs: Any) -> PerAction:
-        """The expectation of rewards given for each transition, laid out like this kernel."""
-
-    @abstractmethod
-    def merge(self, weights: PerAction) -> Self:
-        """The one-action kernel Σ_a weights[s, a] P(s' | s, a), stored as this one is."""
-
-    @abstractmethod
-    def sampler(self, payoffs: Any) -> Sampler:
-        """Build the tables from which successors, and their `payoffs` if any, are drawn."""
-
-    @abstractmethod
-    def block(self, states: Int[Array, "N"]) -> Kernel:
-        """The rows of some consecutive `states`, of which the last may be repeated."""
 
 
 @pytree
@@ -192,23 +184,11 @@ class Chain:
         return self.average(self.kernel.drift(values))
 
     def net_inflow(self, mass: PerState) -> PerState:
-        """`push(mass) − mass`, with no mass gained or lost to rounding.
+        """`push(mass) − mass`, as if rows summed to exactly 1."""
+        return self.kernel.net_inflow(self.weights, mass)
 
-        Each flow is split into a whole number of units, which add up exactly, and a remainder.
-        """
-        exponent = jnp.frexp(jnp.abs(mass).sum())[1] - (jnp.finfo(mass.dtype).nmant - 2)
-        unit = jnp.ldexp(jnp.ones((), mass.dtype), jnp.maximum(exponent, -1000))
-        flows = self.weights * mass[:, None]
-
-        def whole(flow: Array) -> Array:
-            return unit * jnp.rint(flow / unit)
-
-        def net(part: Callable[[Array], Array]) -> PerState:
-            inflow = self.kernel.spread(lambda p, here: part(p * here), flows, jnp.zeros_like(mass))
-            outflow = self.kernel.fold(lambda p, _, here: part(p * here), mass, flows, "sum")
-            return inflow - outflow.sum(axis=1)
-
-        return net(whole) + net(lambda flow: flow - whole(flow))
+    def best_successor(self, scores: Int[Array, "S"]) -> Int[Array, "S"]:
+        return jnp.where(self.weights > 0, self.kernel.best_successor(scores), 0).max(axis=1)
 
     def entries(self) -> Entries | None:
         """States, next states and probabilities, if the kernel lists them. Repeats add up."""

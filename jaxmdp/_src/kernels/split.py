@@ -12,16 +12,18 @@ from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, PyTree, Shaped
 
-from jaxmdp._src.kernels.kernel import Kernel, Reduction, Storage, Term
+from jaxmdp._src.kernels.enumerated import Enumerated
+from jaxmdp._src.kernels.kernel import Kernel, Reduction, Term
+from jaxmdp._src.kernels.storage import Storage
 from jaxmdp._src.support.devices import automatic
 from jaxmdp._src.support.entry import entry_point
-from jaxmdp._src.support.types import Actions, Matrix, PerAction, PerState, pytree, static
+from jaxmdp._src.support.types import Actions, PerAction, PerState, pytree, static
 
 _WHOLE = PartitionSpec()
 
 
 @pytree
-class Split(Kernel):
+class Split(Enumerated):
     blocks: Kernel
     """Its arrays have a leading axis over the devices."""
     num_states: int = static()
@@ -66,9 +68,6 @@ class Split(Kernel):
         return Split(
             self._on_blocks(select, actions, None, self._by_device), self.num_states, self.mesh
         )
-
-    def mix(self, weights: PerAction) -> Matrix:
-        return lax.map(self.weighted(weights).expect, jnp.eye(self.num_states)).T
 
     @property
     def _by_device(self) -> PartitionSpec:

@@ -1,5 +1,6 @@
 """Sparse transitions: K successors for each state and action, plus the overflow of longer rows."""
 
+from dataclasses import replace
 from typing import Any
 
 import jax.numpy as jnp
@@ -10,16 +11,18 @@ from jaxtyping import Array, Float, Int, Shaped
 
 from jaxmdp._src.kernels.categorical import Categorical, bisect, to_level, to_units
 from jaxmdp._src.kernels.dense import mean_payoffs, weighted_payoffs
+from jaxmdp._src.kernels.enumerated import Enumerated
 from jaxmdp._src.kernels.kernel import (
     SHORT_AXIS,
     Entries,
     Reduction,
     Sampler,
-    Storage,
     Term,
     combine,
 )
+from jaxmdp._src.kernels.storage import Storage
 from jaxmdp._src.support.arrays import divide_rows, namespace, sum_rows, take
+from jaxmdp._src.support.probabilities import clean_probabilities
 from jaxmdp._src.support.types import ActionMask, Actions, Matrix, PerAction, PerState, pytree
 
 Payoffs = tuple[Float[Array, "S A K"], Float[Array, "E"] | None]
@@ -38,7 +41,7 @@ class Overflow:
 
 
 @pytree
-class Table(Storage):
+class Table(Enumerated, Storage):
     """It may hold only a block of a model's states, while its successors range over them all."""
 
     next_states: Int[Array, "S A K"]
@@ -57,7 +60,8 @@ class Table(Storage):
         return self.next_states[..., 0] if self.width == 1 and self.overflow is None else None
 
     def entries(self) -> Entries:
-        rows = jnp.arange(self.size, dtype=jnp.int32) // self.width
+        xp = np if isinstance(self.probabilities, np.ndarray) else jnp
+        rows = xp.arange(self.size, dtype=np.int32) // self.width
         extra: Any = self.overflow or Overflow(None, None, None)  # type: ignore[arg-type]
         return (
             _join(rows, extra.rows),
@@ -147,6 +151,26 @@ class Table(Storage):
             return totals, sound
         extra_faults = self._sum_overflow(faults(extra).astype(totals.dtype))
         return totals + self._sum_overflow(extra.probabilities), sound & (extra_faults == 0)
+
+    def describe(self) -> str:
+        if self.overflow is None:
+            return f"sparse of width {self.width}"
+        return f"sparse with {self.size + self.overflow.rows.shape[-1]:,} entries"
+
+    def cleaned(self) -> Table:
+        def clean(part: Any) -> Any:
+            probabilities = clean_probabilities(part.probabilities, self.width)
+            is_same = probabilities is part.probabilities
+            return part if is_same else replace(part, probabilities=probabilities)
+
+        table, extra = clean(self), self.overflow and clean(self.overflow)
+        return table if extra is self.overflow else replace(table, overflow=extra)
+
+    def row_lengths(self) -> Int[Array, "S A"]:
+        lengths = (self.probabilities != 0).sum(axis=-1)
+        if self.overflow is None:
+            return lengths
+        return lengths + self._sum_overflow((self.overflow.probabilities != 0) * 1.0)
 
     def row(self, state: int, action: int) -> tuple[np.ndarray, np.ndarray]:
         next_states = np.asarray(self.next_states)[state, action]
@@ -252,4 +276,7 @@ class Table(Storage):
 
 
 def _join(table: Shaped[Array, "S A K"], overflow: Shaped[Array, "E"] | None) -> Array:
-    return table.ravel() if overflow is None else jnp.concatenate([table.ravel(), overflow])
+    if overflow is None:
+        return table.ravel()
+    xp = np if isinstance(table, np.ndarray) and isinstance(overflow, np.ndarray) else jnp
+    return xp.concatenate([table.ravel(), overflow])

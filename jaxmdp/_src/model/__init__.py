@@ -2,6 +2,6 @@
 
 from jaxmdp._src.model.gamma import read_gamma
 from jaxmdp._src.model.process import MDP, MRP, Model
-from jaxmdp._src.model.storage import Sparse
+from jaxmdp._src.model.transitions import Sparse
 
 __all__ = ["MDP", "MRP", "Model", "Sparse", "read_gamma"]

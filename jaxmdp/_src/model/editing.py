@@ -11,7 +11,7 @@ from jaxmdp._src.kernels import Storage
 from jaxmdp._src.model.alignment import check_one_order
 from jaxmdp._src.model.labels import Labels
 from jaxmdp._src.model.parts import Parts, Reader, uniform_start
-from jaxmdp._src.model.storage import TransitionRewards, read_labelled
+from jaxmdp._src.model.transitions import TransitionRewards, read_labelled
 from jaxmdp._src.support.arrays import is_staged, is_traced, namespace, to_host
 from jaxmdp._src.support.checks import poison, require
 from jaxmdp._src.support.entry import entry_point
@@ -66,6 +66,8 @@ def _edit(
         changes.get("action_mask", host.legal > 0),
     )
 
+    if "transitions" not in changes:
+        new = new._replace(underflow=old.underflow)
     if "initial" not in changes:
         new = new._replace(has_default_start=old.has_default_start)
         if "terminal" in changes:

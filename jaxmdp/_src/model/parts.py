@@ -1,6 +1,6 @@
 """Checking a model's parts against each other, and putting them in one standard form."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -8,16 +8,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxmdp._src.kernels import Storage
-from jaxmdp._src.model.alignment import aligned, is_pandas
+from jaxmdp._src.kernels import Function, Storage
+from jaxmdp._src.model.alignment import aligned, has_axes
 from jaxmdp._src.model.labels import Labels
-from jaxmdp._src.model.storage import (
+from jaxmdp._src.model.lookup import start_by_index, terminal_by_index
+from jaxmdp._src.model.transitions import (
     Sparse,
     TransitionRewards,
     aligned_entries,
-    is_scipy,
+    host_entries,
+    is_sparse_matrix,
     read_payoffs,
 )
+from jaxmdp._src.model.underflow import Underflow, assess_underflow
 from jaxmdp._src.support.arrays import (
     as_array,
     as_floats,
@@ -29,7 +32,13 @@ from jaxmdp._src.support.arrays import (
     to_device,
     to_host,
 )
-from jaxmdp._src.support.checks import check_shape, poison, require, sum_tolerance
+from jaxmdp._src.support.checks import check_shape, poison, require
+from jaxmdp._src.support.probabilities import (
+    clip_rounding,
+    policy_tolerance,
+    rounding,
+    row_tolerance,
+)
 from jaxmdp._src.support.types import Input, PerAction, PerState, Scalar
 
 
@@ -47,6 +56,8 @@ class Parts(NamedTuple):
     has_default_start: Scalar
     dead_ends: PerState
     """1 in a state whose every reward is −inf. Its `rewards` are held as 0."""
+    underflow: Scalar
+    """An `Underflow`: whether probabilities were too small for float32, and if that matters."""
 
     def given_rewards(self) -> PerAction:
         """`rewards`, with −inf in the dead ends."""
@@ -54,8 +65,10 @@ class Parts(NamedTuple):
         return xp.where(self.dead_ends[..., None] > 0, self.rewards - np.inf, self.rewards)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Reader:
+    """Reads the other arguments of one constructor call, against its kernel."""
+
     kernel: Storage
     action_axis: int | None
     labels: Labels
@@ -67,11 +80,16 @@ class Reader:
         start, initial_ok = uniform_start(is_terminal), True
         if initial is not None:
             start, initial_ok = read_distribution(initial, "initial", len(start), self.labels)
+        allowed, mask_ok = self._allowed(action_mask, is_terminal)
+        given = self.kernel if self.is_settled else self.kernel.cleaned()
+        may_underflow = given is not self.kernel and default_float() == np.float32
+        if isinstance(given, Function) and not self.is_settled:
+            given = replace(given, live=(allowed & ~is_terminal[:, None]).astype(default_float()))
+        self.kernel = given
         with np.errstate(invalid="ignore", over="ignore"):
             kernel, given_totals, sound = self._rows(is_terminal)
             totals = as_array(constant(given_totals), "transitions")
             expected, payoffs = self._rewards(rewards, totals, is_terminal)
-        allowed, mask_ok = self._allowed(action_mask, is_terminal)
         xp = namespace(expected, allowed, is_terminal)
         playable = allowed & (expected != -np.inf)
         is_stuck = sum_rows(playable) == 0
@@ -95,7 +113,13 @@ class Reader:
             tie = (jnp.nan_to_num(given_totals) - jnp.nan_to_num(totals)).sum()
             tie *= jnp.where(valid, 0, jnp.nan).astype(tie.dtype)
             expected, start = expected + tie, start + tie
-        flags = is_terminal, legal, np.array(initial is None), is_stuck & ~is_terminal
+        underflow = Underflow.NONE
+        if may_underflow:
+            underflow = assess_underflow(
+                kernel, np.ones(kernel.shape, bool) if is_traced(legal) else legal
+            )
+        is_dead = is_stuck & ~is_terminal
+        flags = is_terminal, legal, np.array(initial is None), is_dead, np.array(underflow)
         masks: list[Any] = [flag.astype(default_float()) for flag in flags]
         return to_device(Parts(kernel, expected, payoffs, start, *masks))
 
@@ -107,15 +131,12 @@ class Reader:
         num_states = self.kernel.shape[0]
         if terminal is None:
             return np.zeros(num_states, bool), True
-        given = as_array(
-            sorted(terminal) if isinstance(terminal, set | frozenset) else terminal, "terminal"
-        )
+        terminal = terminal_by_index(terminal, num_states, self.labels)
+        given = as_array(terminal, "terminal")
         if given.dtype == bool:
             check_shape(given, "A terminal mask", (num_states,))
-            return (
-                aligned(terminal, "terminal", self.labels, "S") if is_pandas(terminal) else given
-            ), True
-        if is_pandas(terminal) and given.shape == (num_states,):
+            return as_array(aligned(terminal, "terminal", self.labels, "S"), "terminal"), True
+        if has_axes(terminal) and given.shape == (num_states,):
             raise TypeError(
                 f"terminal is a Series of {given.dtype} with an entry for every state. If it is a "
                 "mask, make it boolean with .astype(bool). If it lists states, pass .tolist()."
@@ -149,7 +170,11 @@ class Reader:
             return self.kernel, np.ones(self.kernel.shape), np.ones(self.kernel.shape, bool)
         given_totals, sound = (as_array(part, "transitions") for part in self.kernel.audit())
         totals = as_array(constant(given_totals), "transitions")
-        sound = sound & (abs(totals - 1) <= sum_tolerance(self.kernel.width))
+        error, width = abs(totals - 1), self.kernel.width
+        # Counting entries takes a pass, which only a row that is nearly right is worth.
+        is_close = (error > rounding(width)) & (error <= row_tolerance(width, np.inf))
+        lengths = self.kernel.row_lengths() if is_traced(error) or is_close.any() else 0
+        sound = sound & (error <= row_tolerance(width, as_array(lengths, "transitions")))
         # The mask is left out of this: it depends on the rewards, which a vmap may be batching.
         return self.kernel.settle(totals, sound & ~is_terminal[:, None]), given_totals, sound
 
@@ -159,7 +184,7 @@ class Reader:
             payoffs = rewards.payoffs
         else:
             rewards = aligned_entries(rewards, "rewards", self.labels, self.action_axis, "S", "SA")
-            is_sparse = is_scipy(rewards) or isinstance(rewards, Sparse)
+            is_sparse = is_sparse_matrix(rewards) or isinstance(rewards, Sparse)
             given = rewards if is_sparse else as_floats(rewards, "rewards")
             if not is_sparse and given.ndim < (2 if self.action_axis is None else 3):
                 shapes = [(num_states,), self.kernel.shape][: 1 if self.action_axis is None else 2]
@@ -200,16 +225,27 @@ class Reader:
         def complain(state: int, action: int) -> str:
             fault = self._bad_entry(state, action)
             if fault is None:
-                fault = f"sum to {totals[state, action]:.10g}, not 1. Divide the row by its sum"
-                if totals[state, action] == 0:
-                    fault += ", mark the state terminal" + (
-                        ", or mask the action" if self.action_axis is not None else ""
-                    )
+                fault = f"sum to {totals[state, action]:.10g}, not 1. "
+                if self._columns_sum_to_one():
+                    fault += "The columns do: transpose it, so that the next state is the last axis"
+                elif totals[state, action] == 0:
+                    fault += "Give it a successor, mark the state terminal"
+                    fault += ", or mask the action" * (self.action_axis is not None)
+                else:
+                    fault += "Divide the row by its sum"
             return f"The transitions from {self._place(state, action)} {fault}."
 
         if not is_traced(sound) and sound.all():
             return True
         return require(sound | is_terminal[:, None] | ~legal, complain, self.kernel)
+
+    def _columns_sum_to_one(self) -> bool:
+        if (entries := host_entries(self.kernel)) is None:
+            return False
+        (num_states, num_actions), (rows, next_states, probabilities) = self.kernel.shape, entries
+        columns = next_states.clip(0, num_states - 1) * num_actions + rows % num_actions
+        sums = np.bincount(columns, probabilities, num_states * num_actions)
+        return np.allclose(sums, 1, rtol=0, atol=row_tolerance(num_states, num_states))
 
     def _bad_entry(self, state: int, action: int) -> str | None:
         next_states, probabilities = self.kernel.row(state, action)
@@ -249,14 +285,16 @@ class Reader:
 
 def read_distribution(data: Input, name: str, num_states: int, labels: Labels) -> tuple[Any, Any]:
     """A state or a distribution as a distribution, and whether it is a valid one."""
-    given = as_array(aligned(data, name, labels, "S"), name)
+    given = as_array(
+        aligned(start_by_index(data, name, num_states, labels), name, labels, "S"), name
+    )
     if given.ndim == 0 and is_integer(given):
         return (given == np.arange(num_states)).astype(default_float()), require(
             (given >= 0) & (given < num_states),
             lambda: f"{name} is state {given}, but states run from 0 to {num_states - 1}.",
         )
     check_shape(given, name, (num_states,), hint="Give a distribution or an integer state.")
-    start = as_floats(given, name)
+    start = clip_rounding(as_floats(given, name), num_states)
     total = constant(start.sum())
     valid = require(
         start >= 0,
@@ -266,7 +304,7 @@ def read_distribution(data: Input, name: str, num_states: int, labels: Labels) -
         ),
         start,
     ) & require(
-        abs(total - 1) <= sum_tolerance(num_states),
+        abs(total - 1) <= policy_tolerance(num_states, given.dtype),
         lambda: f"{name} sums to {total:.10g}, not 1. Divide it by its sum.",
     )
     return start / total, valid

@@ -9,7 +9,7 @@ import numpy as np
 from jaxmdp._src.kernels.kernel import over_actions
 from jaxmdp._src.model.alignment import aligned, check_one_order
 from jaxmdp._src.model.labels import Labels
-from jaxmdp._src.model.parts import read_flags
+from jaxmdp._src.model.parts import constant, read_flags
 from jaxmdp._src.model.process import MDP, Model, check_model
 from jaxmdp._src.support.arrays import (
     as_array,
@@ -20,8 +20,9 @@ from jaxmdp._src.support.arrays import (
     namespace,
     sum_rows,
 )
-from jaxmdp._src.support.checks import check_shape, poison, require, sum_tolerance
+from jaxmdp._src.support.checks import check_shape, poison, require
 from jaxmdp._src.support.entry import entry_point
+from jaxmdp._src.support.probabilities import clip_rounding, policy_tolerance
 from jaxmdp._src.support.types import ActionMask, Flag, Input, PerAction, Policy
 
 _WORTH_A_SECOND_PROGRAM = 2**23
@@ -47,7 +48,7 @@ def read_policy(model: Model, policy: Input, horizon: int | None = None) -> tupl
     if ordered is not policy:
         array = as_array(ordered, "policy")
     if not are_actions:
-        array = as_floats(array, "policy")
+        array = _as_probabilities(array)
     if not is_traced(array, model.parts.terminal):
         _check_rows(model, array, is_timed)
         if not is_traced(model.parts.legal):
@@ -55,6 +56,19 @@ def read_policy(model: Model, policy: Input, horizon: int | None = None) -> tupl
         if model.kernel.size >= _WORTH_A_SECOND_PROGRAM and not are_actions and _is_one_hot(array):
             array = array.argmax(axis=-1)
     return array, is_timed
+
+
+def _as_probabilities(given: Any) -> Any:
+    policy, num_actions = as_floats(given, "policy"), given.shape[-1]
+    if not is_traced(policy):
+        policy = clip_rounding(policy, num_actions)
+    if (tolerance := policy_tolerance(num_actions, given.dtype)) == policy_tolerance(
+        num_actions, policy.dtype
+    ):
+        return policy
+    # Later checks will not know that this float64 array was once float32.
+    totals = sum_rows(constant(policy))[..., None]
+    return policy / namespace(totals).where(abs(totals - 1) <= tolerance, totals, 1)
 
 
 def _is_one_hot(policy: Any) -> bool:
@@ -126,7 +140,9 @@ def _row_totals(policy: Any) -> tuple[Any, Any]:
         lowest = -over_actions("max", jnp.negative, policy)
     else:
         totals, lowest = sum_rows(policy), policy.min(axis=-1)
-    return totals, (lowest >= 0) & (abs(totals - 1) <= sum_tolerance(policy.shape[-1]))
+    return totals, (lowest >= 0) & (
+        abs(totals - 1) <= policy_tolerance(policy.shape[-1], policy.dtype)
+    )
 
 
 def _check_mask(model: Model, policy: Any, is_timed: bool = False) -> Any:
@@ -152,10 +168,13 @@ def standardize(model: Model, policy: Policy | None) -> tuple[Policy, Flag]:
     if is_integer(policy):
         valid = _check_rows(model, policy) & _check_mask(model, policy)
         return jnp.clip(policy.astype(jnp.int32), 0, model.num_actions - 1), valid
-    policy, terminal = policy.astype(float), model.terminal
+    policy, terminal = clip_rounding(policy.astype(float), model.num_actions), model.terminal
     totals, is_distribution = _row_totals(jax.lax.stop_gradient(policy))
     takes_masked = over_actions("max", lambda p, legal: (p > 0) & ~legal, policy, model.action_mask)
-    scales = jnp.where(terminal, 1, jnp.where(is_distribution, 1 / totals, jnp.nan))
+    # Rescaling a row that is already right would only round each of its entries again.
+    is_right = abs(totals - 1) <= 2 * jnp.finfo(totals.dtype).eps
+    scales = jnp.where(is_distribution, jnp.where(is_right, 1, 1 / totals), jnp.nan)
+    scales = jnp.where(terminal, 1, scales)
     policy = jnp.where(terminal[:, None], 1 / model.num_actions, policy * scales[:, None])
     return policy, (terminal | is_distribution & ~takes_masked).all()
 
@@ -212,6 +231,7 @@ def policy_from_occupancy(occupancy: Input, *, action_mask: Input = None) -> Per
     mass = as_floats(occupancy, "occupancy")
     if mass.ndim != 2:
         raise ValueError(f"occupancy must have shape (S, A), not {mass.shape}.")
+    mass = clip_rounding(mass, mass.shape[1])
     legal, valid = read_flags(
         np.ones(mass.shape, bool) if action_mask is None else action_mask, "action_mask"
     )

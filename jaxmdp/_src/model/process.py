@@ -11,20 +11,30 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import PyTree
 
-from jaxmdp._src.kernels import Function, Split, Step, Storage
+from jaxmdp._src.kernels import Split, Step, Storage
 from jaxmdp._src.model import sources
 from jaxmdp._src.model.alignment import aligned, check_one_order
 from jaxmdp._src.model.editing import ARRAYS, edit
 from jaxmdp._src.model.labels import Labels
 from jaxmdp._src.model.parts import Parts, Reader, read_distribution
-from jaxmdp._src.model.storage import (
+from jaxmdp._src.model.transitions import (
     Sparse,
     TransitionRewards,
     export_transitions,
-    is_scipy,
+    from_jax_sparse,
+    is_sparse_matrix,
     read_labelled,
 )
-from jaxmdp._src.support.arrays import as_array, cast_floats, default_float, is_traced
+from jaxmdp._src.model.underflow import Underflow, assess_underflow
+from jaxmdp._src.support.arrays import (
+    as_array,
+    cast_floats,
+    default_float,
+    is_integer,
+    is_traced,
+    to_host,
+)
+from jaxmdp._src.support.checks import require
 from jaxmdp._src.support.summary import describe
 from jaxmdp._src.support.types import ActionMask, Flag, Input, PerAction, PerState, StateMask
 
@@ -126,6 +136,25 @@ class Model:
         """False if it was built from bad input under a transform, where nothing can raise."""
         return jnp.isfinite(self.parts.rewards).all()
 
+    def check_long_run(self, policy: Any = None) -> Any:
+        """Refuse γ = 1 and long-run averages, if they depend on probabilities that underflowed.
+
+        Returns whether they are safe, if that is traced. `policy` is as `read_policy` returns it.
+        """
+        underflow = to_host(self.parts.underflow)
+        if not is_traced(self, policy) and policy is not None and underflow != Underflow.NONE:
+            policy, actions = np.asarray(policy), np.arange(self.num_actions)
+            played = policy[:, None] == actions if is_integer(policy) else policy > 0
+            underflow = np.array(assess_underflow(self.kernel, played))
+        return require(
+            underflow != Underflow.DECISIVE,
+            lambda: (
+                "The long run of this model depends on probabilities below 1e-38, which float32 "
+                "cannot hold. Build it in float64, after "
+                "jax.config.update('jax_enable_x64', True), or use a gamma below 1."
+            ),
+        )
+
     def read_start(self, start: Input, name: str) -> tuple[PerState, Any]:
         """A state or a distribution as a distribution, and whether it is a valid one."""
         return read_distribution(start, name, self.num_states, self.labels)
@@ -161,8 +190,7 @@ class Model:
         facts = [f"stacked {list(rewards.shape[:-2])}"] * (rewards.ndim > 2)
         facts.append(f"{self.num_states:,} state{'s' * (self.num_states != 1)}")
         facts += [f"{self.num_actions:,} action{'s' * (self.num_actions != 1)}"] * self.has_actions
-        storage = "function" if isinstance(self.kernel, Function) else "sparse"
-        facts.append("dense" if self.kernel.is_dense else f"{storage} of width {self.kernel.width}")
+        facts.append(self.kernel.describe())
         if not is_traced(self):
             terminal, legal = np.asarray(self.parts.terminal), np.asarray(self.parts.legal)
             counts = {"terminal": (terminal > 0).sum(), "masked": (legal == 0).sum()}
@@ -266,6 +294,7 @@ class MDP(Model):
         >>> MDP.from_function(step, 3, 2, 2, params=0.1).num_states
         3
         """
+        step, params = sources.separate_static(step, params)
         kernel = sources.read_function(step, (num_states, num_actions, num_outcomes), params)
         is_tabulated = sources.should_tabulate(kernel, tabulate)
         model = cls(kernel, TransitionRewards(()), **options)
@@ -291,7 +320,9 @@ class MDP(Model):
         labels = Labels(options.get("state_labels"))
         rows = {"states": states, "actions": actions, "rewards": rewards}
         check_one_order(labels, rows | {"transitions": transitions})
-        transitions = aligned(transitions, "transitions", labels, ".S")
+        transitions = aligned(
+            from_jax_sparse(transitions, "transitions"), "transitions", labels, ".S"
+        )
         kernel, rewards, is_listed = sources.read_pairs(states, actions, transitions, rewards)
         if (mask := options.pop("action_mask", None)) is None:
             return cls(kernel, rewards, action_mask=is_listed, **options)
@@ -329,7 +360,9 @@ def split_over(model: Model, mesh: Mesh | None) -> Model:
 
 def _is_per_transition(rewards: Input) -> bool:
     return (
-        isinstance(rewards, Sparse) or is_scipy(rewards) or as_array(rewards, "rewards").ndim == 3
+        isinstance(rewards, Sparse)
+        or is_sparse_matrix(rewards)
+        or as_array(rewards, "rewards").ndim == 3
     )
 
 

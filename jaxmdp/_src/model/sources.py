@@ -1,5 +1,10 @@
 """Transitions and rewards from a step function, or from a list of state-action pairs."""
 
+from functools import partial
+from itertools import compress
+from numbers import Number
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,7 +13,7 @@ from jaxtyping import Array, PyTree
 
 from jaxmdp._src.kernels import Function, Step, Storage, Table
 from jaxmdp._src.kernels.table import Payoffs
-from jaxmdp._src.model.storage import pack_entries
+from jaxmdp._src.model.transitions import pack_entries
 from jaxmdp._src.support.arrays import (
     as_array,
     as_floats,
@@ -42,6 +47,22 @@ def _call(step_and_params: tuple[Step, PyTree], *indices: Array) -> tuple:
     """The step goes among the parameters, because it may have closed over tracers."""
     step, params = step_and_params
     return step(params, *(index.astype(jnp.int32) for index in indices))
+
+
+def separate_static(step: Step, params: PyTree) -> tuple[Step, PyTree]:
+    """Move the leaves that are not numbers, such as a network's activations, into the step."""
+    leaves, structure = jax.tree.flatten(params)
+    if all(isinstance(leaf, Number) or hasattr(leaf, "__array__") for leaf in leaves):
+        return step, params
+    moves = [isinstance(leaf, float | np.ndarray | jax.Array) for leaf in leaves]
+    fixed = [None if move else leaf for leaf, move in zip(leaves, moves, strict=True)]
+    return partial(_call_joined, step, structure, fixed), list(compress(leaves, moves))
+
+
+def _call_joined(step: Step, structure: Any, fixed: list, arrays: list, *indices: Array) -> tuple:
+    remaining = iter(arrays)
+    leaves = [next(remaining) if leaf is None else leaf for leaf in fixed]
+    return step(structure.unflatten(leaves), *indices)
 
 
 def should_tabulate(kernel: Function, wish: bool | None) -> bool:

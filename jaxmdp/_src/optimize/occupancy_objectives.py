@@ -12,11 +12,12 @@ from jaxmdp._src.bellman.problem import Problem
 from jaxmdp._src.bellman.stopping import read_positive
 from jaxmdp._src.evaluate.occupancy import check_normalizable
 from jaxmdp._src.model import MDP, read_gamma
-from jaxmdp._src.model.alignment import aligned, is_pandas
+from jaxmdp._src.model.alignment import aligned, axes_of, has_axes
 from jaxmdp._src.model.process import check_model
 from jaxmdp._src.optimize.entropy import x_log_x
 from jaxmdp._src.support.arrays import as_floats, is_traced, namespace, to_host
-from jaxmdp._src.support.checks import check_choice, check_shape, poison, require, sum_tolerance
+from jaxmdp._src.support.checks import check_choice, check_shape, poison, require
+from jaxmdp._src.support.probabilities import rounding
 from jaxmdp._src.support.types import Input, PerAction, Scalar
 
 type Objective = Callable[[MDP, Any, PerAction], Scalar]
@@ -67,7 +68,7 @@ def imitation(target: Input, *, divergence: str = "jensen_shannon") -> Objective
     -0.6931
     """
     check_choice(divergence, "divergence", _DIVERGENCES)
-    if is_pandas(target) and any(keys.tolist() != list(range(len(keys))) for keys in target.axes):
+    if has_axes(target) and any(keys != list(range(len(keys))) for keys in axes_of(target)):
         raise TypeError(
             "imitation has no model against which to match the labels of target. "
             "Put it in the model's order with .reindex, and pass .to_numpy()."
@@ -162,7 +163,7 @@ def _check_mass(mass: Any, name: str) -> Any:
 def _check_distribution(mass: Any, name: str) -> Any:
     mass = mass if is_traced(mass) else np.asarray(mass, float)
     return _check_mass(mass, name) & require(
-        abs(mass.sum() - 1) <= max(sum_tolerance(mass.size), 1e-4),
+        abs(mass.sum() - 1) <= max(rounding(mass.size), 1e-4),
         lambda: f"{name} sums to {mass.sum():.6g}, not 1. Divide it by its sum.",
         about=mass,
     )

@@ -42,6 +42,8 @@ def as_array(data: Input, name: str) -> Any:
     """`data` as a NumPy array of real numbers, or as a JAX array if it is traced."""
     if isinstance(data, jax.core.Tracer):
         return data
+    if hasattr(data, "todense"):
+        raise TypeError(f"{name} cannot be a sparse {type(data).__name__}. Pass its .todense().")
     if np.ma.is_masked(data):
         raise ValueError(f"{name} has masked entries. Fill them in first.")
     try:
@@ -53,12 +55,31 @@ def as_array(data: Input, name: str) -> Any:
     if array.dtype.kind in "biuf":
         return array
     # Fractions and nullable columns arrive as objects, and bfloat16 as raw bytes.
-    if array.dtype.kind in "OV" and data is not None:
+    if array.dtype.kind in "OV" and array.dtype.names is None and data is not None:
         try:
             return array.astype(np.float64)
         except TypeError, ValueError:
-            pass
+            if array.ndim:
+                cells = [_as_number(cell, name) for cell in array.flat]
+                stacked = as_array(cells, name)
+                return stacked.reshape(array.shape + stacked.shape[1:])
     raise TypeError(f"{name} must hold real numbers, not {type(data).__name__} of {array.dtype}.")
+
+
+def _as_number(cell: Any, name: str) -> Any:
+    """One cell of an object array: a number, a missing value, or a whole array."""
+    if isinstance(cell, list | tuple) or getattr(cell, "ndim", 0) > 0:
+        return cell
+    # pandas.NA answers a comparison with itself.
+    if cell is None or type(cell == cell) not in (bool, np.bool_):
+        return np.nan
+    try:
+        return float(cell)
+    except TypeError, ValueError:
+        raise TypeError(
+            f"{name} must hold real numbers, but it has the cell {cell!r}. If that is a label, "
+            "move its column to the index, or drop it."
+        ) from None
 
 
 def as_floats(data: Input, name: str) -> Any:

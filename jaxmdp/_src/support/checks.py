@@ -64,11 +64,6 @@ def has_failed(result: Array) -> bool:
     return not isinstance(result, jax.core.Tracer) and bool(np.isnan(np.asarray(result)).any())
 
 
-def sum_tolerance(terms: int) -> float:
-    """How far from 1 float32 rounding can take a sum of `terms` probabilities."""
-    return float(np.finfo(np.float32).eps) * (4 + math.sqrt(terms))
-
-
 def check_count(value: Any, name: str, minimum: int = 0, maximum: float = math.inf) -> int:
     """`value` as a Python integer. Counts set shapes, so they cannot be traced."""
     if is_traced(value):

@@ -11,7 +11,14 @@ from jaxtyping import Float, Int
 from jaxmdp._src.kernels import Dense, Overflow, Storage, Table
 from jaxmdp._src.model.alignment import aligned
 from jaxmdp._src.model.labels import Labels
-from jaxmdp._src.support.arrays import as_array, as_floats, is_integer, is_traced, namespace
+from jaxmdp._src.support.arrays import (
+    as_array,
+    as_floats,
+    is_integer,
+    is_traced,
+    namespace,
+    to_host,
+)
 from jaxmdp._src.support.checks import check_shape, require
 from jaxmdp._src.support.types import Input, pytree
 
@@ -43,11 +50,28 @@ class TransitionRewards(NamedTuple):
     payoffs: Any
 
 
-def is_scipy(data: Any) -> bool:
-    """Whether `data` is a SciPy sparse matrix, or a sequence with one for each action."""
+def is_sparse_matrix(data: Any) -> bool:
+    """Whether `data` is a SciPy or JAX sparse matrix, or a sequence with one for each action."""
     if isinstance(data, list | tuple) or (isinstance(data, np.ndarray) and data.dtype == object):
-        return any(map(scipy.sparse.issparse, data))
-    return scipy.sparse.issparse(data)
+        return any(hasattr(part, "todense") for part in data)
+    return hasattr(data, "todense")
+
+
+def from_jax_sparse(matrix: Any, name: str) -> Any:
+    """A BCOO or BCSR as a SciPy array. Anything else is returned as it is."""
+    if not hasattr(matrix, "n_batch"):
+        return matrix
+    if is_traced(matrix):
+        raise TypeError(
+            f"{name} is a traced {type(matrix).__name__}, whose rows have no known length. Under "
+            "jit, vmap or grad, pass jaxmdp.Sparse(next_states, probabilities)."
+        )
+    with jax.ensure_compile_time_eval():
+        matrix = matrix.to_bcoo() if hasattr(matrix, "to_bcoo") else matrix
+        matrix = matrix.update_layout(n_batch=0, n_dense=0)
+    indices, entries = np.asarray(matrix.indices), np.asarray(matrix.data, np.float64)
+    is_entry = (indices < matrix.shape).all(axis=1)  # JAX pads with indices out of range.
+    return scipy.sparse.coo_array((entries[is_entry], tuple(indices[is_entry].T)), matrix.shape)
 
 
 def read_labelled(
@@ -76,10 +100,12 @@ def aligned_entries(
 def read_transitions(transitions: Input, action_axis: int | None) -> Storage:
     """`action_axis` is None for an MRP. The probabilities are not checked yet."""
     if isinstance(transitions, Storage):
+        if action_axis is None and transitions.shape[1] != 1:
+            raise ValueError("These transitions have actions. Use jaxmdp.MDP.")
         return transitions
     if isinstance(transitions, Sparse):
         return _read_table(transitions, action_axis)
-    if is_scipy(transitions):
+    if is_sparse_matrix(transitions):
         matrix = _stack_rows(transitions, "transitions", action_axis).tocoo()
         shape = matrix.shape[1], matrix.shape[0] // matrix.shape[1]
         return pack_entries(matrix.row, matrix.col, matrix.data, shape)[0]
@@ -104,6 +130,19 @@ def export_transitions(kernel: Storage, has_actions: bool) -> Any:
     return shown(kernel.probabilities) if isinstance(kernel, Dense) else kernel
 
 
+def host_entries(kernel: Storage) -> tuple[np.ndarray, ...] | None:
+    """The rows, next states and probabilities of a concrete array or table, without its +0.0s."""
+    if is_traced(kernel) or not isinstance(kernel, Dense | Table):
+        return None
+    kernel = to_host(kernel)
+    if isinstance(kernel, Dense):
+        exists = (kernel.probabilities != 0) | np.signbit(kernel.probabilities)
+        rows, next_states = np.nonzero(exists.reshape(-1, kernel.width))
+        return rows, next_states, np.asarray(kernel.probabilities)[exists]
+    entries = [np.asarray(column) for column in kernel.entries() or ()]
+    return tuple(column[(entries[2] != 0) | np.signbit(entries[2])] for column in entries)
+
+
 def read_payoffs(rewards: Input, kernel: Storage, action_axis: int | None) -> Any:
     """Lay out rewards r[s, a, s'] like `kernel`. A table also takes r[s, a, k], entry by entry."""
     num_states, num_actions = kernel.shape
@@ -118,7 +157,7 @@ def read_payoffs(rewards: Input, kernel: Storage, action_axis: int | None) -> An
                 lambda s, a, _: f"Rewards and transitions list different successors of state {s}.",
             )
         return entries.probabilities, None
-    if is_scipy(rewards):
+    if is_sparse_matrix(rewards):
         by_row = _stack_rows(rewards, "rewards", action_axis)
         check_shape(by_row, "rewards", (num_states * num_actions, num_states))
         if isinstance(kernel, Dense):
@@ -141,7 +180,10 @@ def read_payoffs(rewards: Input, kernel: Storage, action_axis: int | None) -> An
         check_shape(array, "rewards for each transition, with states first,", shapes[1])
         by_row = namespace(array, kernel).asarray(array).reshape(-1, num_states)
     if not isinstance(kernel, Table):
-        raise ValueError("A function model takes the reward of each transition from its step.")
+        raise ValueError(
+            f"This model ({kernel.describe()}) takes rewards r[s] or r[s, a], and no array with "
+            "one for each transition."
+        )
     rows = np.repeat(np.arange(num_states * num_actions), kernel.width)
     columns = kernel.next_states.ravel().clip(0, num_states - 1)
     in_table = by_row[rows, columns].reshape(kernel.next_states.shape)
@@ -227,10 +269,22 @@ def _layout(action_axis: int | None, last: str) -> str:
 
 def _stack_rows(data: Any, name: str, action_axis: int | None) -> scipy.sparse.csr_array:
     """One matrix with a row s·A + a for each state and action."""
-    if scipy.sparse.issparse(data):
+    if scipy.sparse.issparse(data := from_jax_sparse(data, name)):
+        if data.ndim != 2:
+            if (
+                data.ndim != 3
+                or action_axis is None
+                or data.shape[1 - action_axis] != data.shape[2]
+            ):
+                raise ValueError(
+                    f"{name} must have shape {_layout(action_axis, 'S')}, not {data.shape}. "
+                    "The action_axis of an MDP says where its actions are."
+                )
+            data = data.reshape(-1, data.shape[2])
         matrix, actions_first = scipy.sparse.csr_array(data, dtype=np.float64), action_axis == 0
     else:
-        blocks = [scipy.sparse.csr_array(block, dtype=np.float64) for block in data]
+        blocks = [from_jax_sparse(block, name) for block in data]
+        blocks = [scipy.sparse.csr_array(block, dtype=np.float64) for block in blocks]
         for action, block in enumerate(blocks):
             check_shape(block, f"{name}[{action}]", (blocks[0].shape[1],) * 2)
         matrix, actions_first = scipy.sparse.vstack(blocks, format="csr"), True

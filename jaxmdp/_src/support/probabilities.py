@@ -1,0 +1,55 @@
+"""How far rounding may take probabilities from a distribution, and how that is undone."""
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxmdp._src.support.arrays import default_float, is_traced, namespace
+
+_LARGEST_SLACK = 1e-3
+_SIX_DECIMALS = 5e-7
+
+
+def rounding(terms: int) -> float:
+    """How far float32 rounding can move a sum of `terms` probabilities."""
+    return float(np.finfo(np.float32).eps) * (4 + math.sqrt(terms))
+
+
+def row_tolerance(terms: int, nonzero: Any) -> Any:
+    """How far from 1 a sum may be, if its `nonzero` terms were also printed to six decimals."""
+    return rounding(terms) + namespace(nonzero).minimum(_SIX_DECIMALS * nonzero, _LARGEST_SLACK)
+
+
+def policy_tolerance(terms: int, dtype: Any) -> float:
+    """The same for a policy or a start. In float32 their sums drift as an optimiser moves them."""
+    is_coarse = jnp.issubdtype(dtype, jnp.floating) and jnp.finfo(dtype).bits <= 32
+    if is_coarse or default_float() == np.float32:
+        return _LARGEST_SLACK
+    return float(row_tolerance(terms, terms))
+
+
+def clip_rounding(probabilities: Any, terms: int) -> Any:
+    """Entries that are negative by rounding alone become 0, and keep their derivatives."""
+    is_rounding = (probabilities < 0) & (probabilities >= -rounding(terms))
+    if is_traced(probabilities):
+        return probabilities - lax.stop_gradient(jnp.where(is_rounding, probabilities, 0))
+    return np.where(is_rounding, 0, probabilities) if is_rounding.any() else probabilities
+
+
+def clean_probabilities(probabilities: Any, terms: int) -> Any:
+    """`clip_rounding` for transitions, or the same array if it needs no change.
+
+    A concrete probability too small for float32 becomes −0.0. That is 0 in all arithmetic, but its
+    sign records that the transition exists.
+    """
+    if is_traced(probabilities):
+        return clip_rounding(probabilities, terms)
+    array = np.asarray(probabilities)
+    smallest = float(np.finfo(np.float32).tiny) if default_float() == np.float32 else 0.0
+    is_small = array < smallest
+    if not (is_small.any() and (is_small & (array != 0)).any()):
+        return probabilities
+    return np.where(is_small & (array > 0), -0.0, clip_rounding(array, terms) + 0.0)
