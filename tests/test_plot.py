@@ -260,3 +260,9 @@ def test_a_mistake_is_named_and_leaves_no_figure(world, message):
     with pytest.raises((ValueError, TypeError), match=message):
         MISTAKES[message](world)
     assert not plt.get_fignums()
+
+
+def test_a_state_worth_minus_infinity_is_black():
+    ax = jm.plot.values(jm.examples.gridworld(["S.G"]), [-np.inf, 1, 0])
+    assert ax.images[1].get_array()[0].tolist() == [0, None, 1]
+    assert {"-inf", "1.00"} <= {text.get_text() for text in ax.texts}

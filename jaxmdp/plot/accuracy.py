@@ -17,9 +17,9 @@ from jaxmdp.plot.canvas import (
     check_concrete,
     name_ticks,
     plain,
-    read_finite,
     read_names,
     read_numbers,
+    read_values,
     show_legend,
     spread,
 )
@@ -33,8 +33,27 @@ def convergence(
 ) -> Axes:
     """The largest change at each step of `evaluate(..., history=n)`, and its final error bound.
 
-    With `gamma`, a dashed line shows the bound that plain backups obey: each change is at most γ
-    times the last. A change of exactly 0 has no place on the logarithmic axis, and is left out.
+    A change of exactly 0 has no place on the logarithmic axis, and is left out.
+
+    Args:
+        evaluation: a result of `evaluate` that has a history.
+        gamma: adds a dashed line for the bound on plain backups: each change is at most γ times
+            the last.
+        label: the name of the curve.
+        ax: the axes to draw on. By default, those of a new figure.
+
+    Returns:
+        The axes.
+
+    Raises:
+        ValueError: the evaluation has no history, or is a batch.
+        TypeError: an argument is traced, or of the wrong kind.
+
+    Example:
+        >>> import jaxmdp as jm
+        >>> run = jm.evaluate(jm.MRP([[1.0]], [1]), 0.5, method="iterative", history=20)
+        >>> jm.plot.convergence(run, 0.5).get_yscale()
+        'log'
     """
     _check_result(evaluation, Evaluation, "evaluate")
     if not evaluation.history.size:
@@ -77,12 +96,32 @@ def estimates(
     """The result of `monte_carlo`, with bars of two standard errors, beside the `exact` values.
 
     The bars show the noise of sampling alone, so the bias of a short horizon appears as a miss.
+
+    Args:
+        estimate: a result of `monte_carlo`. A value of −inf is left out.
+        exact: (S,) values to compare it with.
+        labels: a name for each state.
+        ax: the axes to draw on. By default, those of a new figure.
+
+    Returns:
+        The axes.
+
+    Raises:
+        ValueError: the estimate is a batch or NaN, or the shapes differ.
+        TypeError: an argument is traced, or of the wrong kind.
+
+    Example:
+        >>> import jaxmdp as jm
+        >>> import jax
+        >>> sampled = jm.monte_carlo(jax.random.key(0), jm.MRP([[1.0]], [1]), 0.5, episodes=10)
+        >>> jm.plot.estimates(sampled, [2]).get_ylabel()
+        'value'
     """
     _check_result(estimate, Estimate, "monte_carlo")
-    means, errors = read_finite(estimate.values, "values"), np.asarray(estimate.std_errors)
+    means, errors = read_values(estimate.values, "values"), np.asarray(estimate.std_errors)
     names = read_names(labels, len(means), "state")
     if exact is not None:
-        exact = read_finite(exact, "exact")
+        exact = read_values(exact, "exact")
         check_shape(exact, "exact", means.shape)
 
     ax = axes(ax)

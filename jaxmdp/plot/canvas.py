@@ -71,6 +71,13 @@ def read_finite(data: Input, name: str) -> Float[np.ndarray, "..."]:
     return numbers
 
 
+def read_values(data: Input, name: str) -> Float[np.ndarray, "..."]:
+    """Finite numbers, or −inf, which is the value of a state that cannot avoid a dead end."""
+    numbers = read_numbers(data, name)
+    read_finite(np.where(numbers == -np.inf, 0, numbers), name)
+    return numbers
+
+
 def read_names(labels: Names, count: int, what: str) -> list[Hashable] | None:
     if labels is None:
         return None

@@ -40,10 +40,24 @@ def along_gamma(
     """Values against γ, with a line at each γ where the optimal policy changes.
 
     Args:
+        gammas: (G,) discount factors, in any order.
         values: (G,), or (G, S) with a curve for each column, as `sweep` returns them.
         breakpoints: from `discount_path`. Those outside the range of `gammas` are left out.
         labels: a name for each curve. By default they are numbered as states. More than ten
             curves share one colour, and go unnamed.
+        ax: the axes to draw on. By default, those of a new figure.
+
+    Returns:
+        The axes.
+
+    Raises:
+        ValueError: a γ is outside [0, 1], or the shapes differ.
+        TypeError: an argument is traced, or of the wrong kind.
+
+    Example:
+        >>> import jaxmdp as jm
+        >>> jm.plot.along_gamma([0, 0.5, 0.75], [1, 2, 4]).get_xlabel()
+        'discount γ'
     """
     gammas, table = read_finite(gammas, "gammas"), read_numbers(values, "values")
     if gammas.ndim != 1:
@@ -80,6 +94,19 @@ def optimization(
             steps; or a dict of those by name, in which each batch shares a colour.
         labels: a name for each run of a batch of up to ten.
         optimum: the best objective, drawn as a line.
+        ax: the axes to draw on. By default, those of a new figure.
+
+    Returns:
+        The axes.
+
+    Raises:
+        ValueError: there is nothing to draw, or the labels do not match the runs.
+        TypeError: an argument is traced, or of the wrong kind.
+
+    Example:
+        >>> import jaxmdp as jm
+        >>> jm.plot.optimization({"slow": [1, 2, 3], "fast": [1, 3, 4]}, optimum=4).get_ylabel()
+        'objective'
     """
     if isinstance(history, Mapping):
         if labels is not None or not history:

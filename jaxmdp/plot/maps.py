@@ -21,6 +21,7 @@ from jaxmdp.plot.canvas import (
     name_ticks,
     read_finite,
     read_numbers,
+    read_values,
 )
 from jaxmdp.plot.grid import Cells, Moves, Steps, find_cells, find_steps
 
@@ -51,13 +52,30 @@ def values(
     """V(s) on a grid, with an arrow for each action of `policy`, whose area is its probability.
 
     Args:
+        model: an MRP or an MDP whose states lie on a grid.
+        values: (S,) numbers. A cell whose value is −inf is black.
+        policy: (S, A) probabilities or (S,) actions, drawn as arrows.
         shape: (rows, columns), which the states fill row by row. By default the state labels
             are read as (row, column), and the cells that they leave out are walls.
         moves: where each action points: "up", "right", "down", "left", "stay", or a step in
             (row, column). By default the action labels must be such names.
+        ax: the axes to draw on. By default, those of a new figure.
+
+    Returns:
+        The axes.
+
+    Raises:
+        ValueError: a value is NaN, or the grid or the moves cannot be found.
+        TypeError: an argument is traced, or of the wrong kind.
+
+    Example:
+        >>> import jaxmdp as jm
+        >>> mdp = jm.examples.gridworld(["S.G"])
+        >>> jm.plot.values(mdp, [0.9, 1, 0], [1, 1, 1]).get_xlabel()
+        'column'
     """
     model = _read_model(model)
-    numbers = read_finite(aligned(values, "values", model.labels, "S"), "values")
+    numbers = read_values(aligned(values, "values", model.labels, "S"), "values")
     check_shape(numbers, "values", (model.num_states,), hint=_ONE_AT_A_TIME)
     grid = _Grid.read(model, find_cells(model, shape), policy, moves)
     return grid.draw(ax, numbers, "value", cmap="viridis")
@@ -72,10 +90,32 @@ def occupancy(
     moves: Moves = None,
     ax: Axes | None = None,
 ) -> Axes:
-    """ρ(s) or ρ(s, a) as a heat map. The options are those of `values`.
+    """ρ(s) or ρ(s, a) as a heat map.
 
     On a grid, a cell shows the total of its state. Any other model gets a table of actions by
     states. The colours follow the square root, so that rare visits can be told from none.
+
+    Args:
+        model: an MRP or an MDP.
+        occupancy: (S,) or (S, A), normalised or not.
+        policy: (S, A) probabilities or (S,) actions, drawn as arrows.
+        shape: (rows, columns), which the states fill row by row. By default the state labels
+            are read as (row, column), and the cells that they leave out are walls.
+        moves: where each action points: "up", "right", "down", "left", "stay", or a step in
+            (row, column). By default the action labels must be such names.
+        ax: the axes to draw on. By default, those of a new figure.
+
+    Returns:
+        The axes.
+
+    Raises:
+        ValueError: an entry is negative or not finite, or a policy has no grid to go on.
+        TypeError: an argument is traced, or of the wrong kind.
+
+    Example:
+        >>> import jaxmdp as jm
+        >>> jm.plot.occupancy(jm.MRP([[0, 1], [1, 0]], [0, 0]), [0.7, 0.3]).get_xlabel()
+        'state'
     """
     model = _read_model(model)
     mass = read_finite(aligned(occupancy, "occupancy", model.labels, "S", "SA"), "occupancy")
@@ -163,7 +203,8 @@ class _Grid(NamedTuple):
         extent = left - 0.5, left + columns - 0.5, top + rows - 0.5, top - 0.5
         paint = partial(ax.imshow, extent=extent, interpolation="nearest")
         image = paint(self._picture(np.where(is_blank, np.nan, numbers)), **colors)
-        paint(self._picture(np.where(is_blank, 1, np.nan)), cmap="gray", vmin=0, vmax=1)
+        shades = np.select([is_blank, numbers == -np.inf], [1, 0], np.nan)
+        paint(self._picture(shades), cmap="gray", vmin=0, vmax=1)
         ax.set(facecolor=_WALL_COLOR, xlabel="column", ylabel="row", autoscale_on=False)
         # An inset follows the height of the grid, which its square cells may have shrunk.
         ax.figure.colorbar(image, cax=ax.inset_axes((1.03, 0, 0.035, 1)), label=name)
@@ -171,7 +212,7 @@ class _Grid(NamedTuple):
         name_ticks(ax.yaxis)
 
         brightness = image.to_rgba(numbers)[:, :3] @ [0.3, 0.59, 0.11]
-        inks = np.where(is_blank | (brightness > 0.5), "black", "white")
+        inks = np.where(is_blank | (brightness > 0.5) & np.isfinite(numbers), "black", "white")
         if max(self.shape) <= _MOST_NUMBERED:
             self._write(ax, np.where(is_blank, "", _as_text(numbers)), inks)
         if self.arrows is not None:
@@ -229,7 +270,7 @@ class _Grid(NamedTuple):
 
 def _as_text(numbers: Float[np.ndarray, "S"]) -> list[str]:
     """With the same decimals throughout, enough for three digits of the largest."""
-    largest = np.abs(numbers).max() or 1
+    largest = np.abs(numbers).max(where=np.isfinite(numbers), initial=0) or 1
     if not 1e-2 <= largest < 1e5:
         return [f"{number:.1e}" if number else "0" for number in numbers]
     decimals = int(np.clip(2 - np.floor(np.log10(largest)), 0, 3))

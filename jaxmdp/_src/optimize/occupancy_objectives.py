@@ -26,32 +26,89 @@ type Objective = Callable[[MDP, Any, PerAction], Scalar]
 def expected_return(mdp: MDP, gamma: Input, occupancy: Input) -> Scalar:
     """⟨ρ, r⟩ / (1 − γ), which is `jaxmdp.expected_return` of the policy behind ρ.
 
-    >>> import jaxmdp as jm
-    >>> float(expected_return(jm.MDP([[[1.0]] * 2], [[1, 3]]), 0.5, [[0.5, 0.5]]))
-    4.0
+    Args:
+        mdp: a model with no dead ends.
+        gamma: the discount factor, below 1.
+        occupancy: (S, A), normalised. Terminal states and masked actions are left out.
+
+    Returns:
+        A scalar.
+
+    Raises:
+        ValueError: γ is 1, the model has a dead end, or the occupancy is negative or misshapen.
+
+    Example:
+        >>> import jaxmdp as jm
+        >>> float(expected_return(jm.MDP([[[1.0]] * 2], [[1, 3]]), 0.5, [[0.5, 0.5]]))
+        4.0
     """
     return _total(mdp, gamma, (_read_occupancy(mdp, occupancy) * mdp.rewards).sum())
 
 
 def state_entropy(mdp: MDP, gamma: Input, occupancy: Input) -> Scalar:
-    """−Σ_s ρ(s) log ρ(s), which rewards visiting every state."""
+    """−Σ_s ρ(s) log ρ(s), which rewards visiting every state.
+
+    Args:
+        mdp: a model with no dead ends.
+        gamma: not used. Every objective takes it.
+        occupancy: (S, A), normalised. Terminal states and masked actions are left out.
+
+    Returns:
+        A scalar.
+
+    Raises:
+        ValueError: the model has a dead end, or the occupancy is negative or misshapen.
+
+    Example:
+        >>> import jaxmdp as jm
+        >>> mdp = jm.MDP([[[0, 1]], [[1, 0]]], [0, 0])
+        >>> print(f"{state_entropy(mdp, 0.9, [[0.5], [0.5]]):.4f}")
+        0.6931
+    """
     return -x_log_x(_read_occupancy(mdp, occupancy).sum(axis=1)).sum()
 
 
 def policy_entropy(mdp: MDP, gamma: Input, occupancy: Input) -> Scalar:
     """Σ_s ρ(s) H(π(· | s)): the entropy of the choice of action, on average over the steps.
 
-    >>> import jaxmdp as jm
-    >>> mdp = jm.MDP([[[1.0]] * 3], [0], action_mask=[[True, True, False]])
-    >>> print(f"{policy_entropy(mdp, 0.9, [[0.5, 0.5, 0]]):.4f}")
-    0.6931
+    Args:
+        mdp: a model with no dead ends.
+        gamma: not used. Every objective takes it.
+        occupancy: (S, A), normalised. Terminal states and masked actions are left out.
+
+    Returns:
+        A scalar.
+
+    Raises:
+        ValueError: the model has a dead end, or the occupancy is negative or misshapen.
+
+    Example:
+        >>> import jaxmdp as jm
+        >>> mdp = jm.MDP([[[1.0]] * 3], [0], action_mask=[[True, True, False]])
+        >>> print(f"{policy_entropy(mdp, 0.9, [[0.5, 0.5, 0]]):.4f}")
+        0.6931
     """
     mass = _read_occupancy(mdp, occupancy)
     return (x_log_x(mass.sum(axis=1)) - x_log_x(mass).sum(axis=1)).sum()
 
 
 def entropy_regularized(temperature: Input) -> Objective:
-    """The return when each step also pays τ H(π(· | s)). `solve(temperature=τ)` maximises it."""
+    """The return when each step also pays τ H(π(· | s)). `solve(temperature=τ)` maximises it.
+
+    Args:
+        temperature: τ, which is positive. It may be traced.
+
+    Returns:
+        The objective `expected_return` + τ `policy_entropy` / (1 − γ).
+
+    Raises:
+        ValueError: the temperature is not positive.
+
+    Example:
+        >>> import jaxmdp as jm
+        >>> print(f"{entropy_regularized(1)(jm.MDP([[[1.0]] * 2], [0]), 0.5, [[0.5, 0.5]]):.4f}")
+        1.3863
+    """
     return Partial(_entropy_regularized, read_positive(temperature, "temperature"))
 
 
@@ -63,9 +120,17 @@ def imitation(target: Input, *, divergence: str = "jensen_shannon") -> Objective
         divergence: "jensen_shannon", which is always finite, or "kl" for KL(ρ ‖ target), which
             needs a target that is positive throughout.
 
-    >>> import jaxmdp as jm
-    >>> print(f"{imitation([[1, 0]])(jm.MDP([[[1.0]] * 2], [0]), 0.9, [[0, 1]]):.4f}")
-    -0.6931
+    Returns:
+        An objective, which is a function of `(mdp, gamma, occupancy)`.
+
+    Raises:
+        ValueError: the target is not a distribution, or the divergence is unknown.
+        TypeError: the target has labels, which cannot be matched without a model.
+
+    Example:
+        >>> import jaxmdp as jm
+        >>> print(f"{imitation([[1, 0]])(jm.MDP([[[1.0]] * 2], [0]), 0.9, [[0, 1]]):.4f}")
+        -0.6931
     """
     check_choice(divergence, "divergence", _DIVERGENCES)
     if has_axes(target) and any(keys != list(range(len(keys))) for keys in axes_of(target)):

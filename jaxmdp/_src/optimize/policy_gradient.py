@@ -40,7 +40,7 @@ from jaxmdp._src.support.checks import (
     poison,
     require,
 )
-from jaxmdp._src.support.derivatives import with_derivative
+from jaxmdp._src.support.derivatives import recomputed, with_derivative
 from jaxmdp._src.support.entry import entry_point
 from jaxmdp._src.support.snapshot import as_partial, has_primitive, snapshot
 from jaxmdp._src.support.staging import in_stages, is_eager
@@ -312,6 +312,7 @@ def _arrive(landscape: Landscape, params: PyTree) -> tuple[PerAction, Scalar, Pe
 
 
 @entry_point
+@recomputed  # Or `jax_debug_nans` would find the NaN among the values kept for reverse mode.
 def _without_derivative(
     outcome: PyTree, inputs: PyTree, terminal: Array, policy: PerAction
 ) -> PyTree:

@@ -35,8 +35,6 @@ TAIL = 1e-4
 MOST_EPISODES = 10**9
 _LONGEST_EPISODE = 10**7
 _UNLIMITED = 2**31 - 1
-_FEWEST_LANES = 64
-"""A step of fewer episodes than this takes about as long as a step of this many."""
 
 
 class Moment(NamedTuple):
@@ -138,7 +136,7 @@ def simulate(
     _check_length(problem)
     if not may_pause or not staging.is_eager(key, problem):
         return estimate(np.int32(_UNLIMITED), key, problem)[0]
-    patience = staging.LONG_WORK // max(episodes, _FEWEST_LANES)
+    patience = staging.LONG_WORK // max(episodes, staging.LEAST_STEP_WORK)
     if patience >= _least_length(problem):
         result, gave_up = estimate(np.int32(patience), key, problem)
         if not gave_up:

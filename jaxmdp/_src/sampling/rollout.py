@@ -19,9 +19,6 @@ from jaxmdp._src.support.float64 import in_float64
 from jaxmdp._src.support.summary import result
 from jaxmdp._src.support.types import Input
 
-_STEP_WORK = 128
-"""One step of a lone episode takes as long as this many in a block of episodes."""
-
 
 @result
 class Rollout(NamedTuple):
@@ -74,7 +71,7 @@ def rollout(
     return path
 
 
-@entry_point(work=lambda _, problem, *others: problem.horizon * _STEP_WORK)
+@entry_point(work=lambda _, problem, *others: problem.horizon * staging.LEAST_STEP_WORK)
 def _rollout(key: Array, problem: Problem, initial: Array, valid: Array) -> Rollout:
     evaluator, model = problem.prepare(), problem.model
     policy = evaluator.policy

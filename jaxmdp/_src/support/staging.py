@@ -16,6 +16,8 @@ from jaxmdp._src.support.arrays import is_staged, is_traced
 
 LONG_WORK = 2**30
 """The transitions that take several seconds to visit. Less work is not worth running in stages."""
+LEAST_STEP_WORK = 2**10
+"""However little a step of a loop does, it may take as long as this many transitions."""
 _QUIET_SECONDS = 2.0
 _STAGE_SECONDS = 0.5
 _FASTEST_GROWTH = 4
