@@ -1,7 +1,7 @@
 """A differentiable solver for finite Markov reward and decision processes, on JAX."""
 
 from jaxmdp import examples, objectives, plot
-from jaxmdp._src.average.long_run import AverageReward, average_reward
+from jaxmdp._src.average.long_run import AverageReward, average_reward, stationary_distribution
 from jaxmdp._src.average.optimal_gain import AverageSolution, solve_average
 from jaxmdp._src.constrained.column_generation import ConstrainedSolution, solve_constrained
 from jaxmdp._src.control.solution import Solution
@@ -75,6 +75,7 @@ __all__ = [
     "solver_plans",
     "state_distribution",
     "state_occupancy",
+    "stationary_distribution",
     "successor_matrix",
     "sweep",
     "to_frame",

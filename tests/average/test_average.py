@@ -130,15 +130,11 @@ def way_out(chance):
     return padded({(0, 0): (1, {0: 1}), (2, 0): (2, {2: 1})} | gamble)
 
 
-def test_a_rare_way_to_a_better_class_is_taken(either_float):
-    solution = jm.solve_average(way_out(1e-10))
+@pytest.mark.parametrize("chance", [1e-10, 1e-30])
+def test_a_rare_way_to_a_better_class_is_taken(either_float, chance):
+    solution = jm.solve_average(way_out(chance))
     assert_close(solution.gain[:3], [2, 2, 2], either_float)
-    assert_close(solution.bias[0], -4e10, either_float)
-
-
-def test_a_way_too_rare_to_see_is_an_error():
-    with pytest.raises(jm.ConvergenceError, match="too rarely"):
-        jm.solve_average(way_out(1e-20))
+    assert_close(solution.bias[0], -4 / chance, either_float)
 
 
 def test_max_steps_returns_the_last_policy():
@@ -192,6 +188,7 @@ def test_derivatives_match_exact_differences(either_float):
     weights = random.normal(size=(2, S))
 
     def normalized(transitions, rewards, policy):
+        transitions = jnp.where(support[:, None], transitions, 0)
         return (
             transitions / transitions.sum(-1)[..., None],
             rewards,

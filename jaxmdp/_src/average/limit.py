@@ -1,79 +1,36 @@
-"""The expansion of V near γ = 1, whose first two terms are the gain and the bias.
+"""The limiting matrix P*, which is the limit of the averages of the powers of P.
 
-P* is the limit of the averages of the powers of P. No power is ever formed: everything here is a
-solve for what happens before the chain first reaches an anchor, one state in each recurrent class.
+No power is ever formed. The chain starts afresh whenever it reaches an anchor, so everything here
+is a linear solve for what happens until then: the regenerative method.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, ArrayLike, Int
 
+from jaxmdp._src.average.classes import Classes
 from jaxmdp._src.kernels import Chain, Kernel
-from jaxmdp._src.kernels.graph import best_reachable, class_roots, classes_of
 from jaxmdp._src.linear import Discount, System, factor, solve
 from jaxmdp._src.support.arrays import take
-from jaxmdp._src.support.types import ActionMask, PerState, Policy, StateMask, pytree
+from jaxmdp._src.support.batch import any_in_batch
+from jaxmdp._src.support.checks import poison
+from jaxmdp._src.support.types import Count, Flag, PerState, Policy, Scalar
 
-_SURVEY_STEPS = 1e7
-"""How long the chain runs when looking for the most visited states."""
+_MOST_VISITS = 1e3
+"""An anchor is replaced if another state of its class is visited this many times as often."""
+_MOST_ATTEMPTS = 4
+_SURVEY_STEPS = 1e7, 1e60
+"""How long the chain runs to find its most visited states: at first, and if that failed."""
 _SURVEY_SLACK = 1e-3
 
 
-@pytree
-class Classes:
-    """The recurrent classes of a chain."""
-
-    recurrent: StateMask
-    anchors: StateMask
-    labels: Int[Array, "S"]
-    """The number of each state's class. A transient state has that of a class it can reach."""
-
-    @classmethod
-    def of(cls, kernel: Kernel, policy: Policy) -> "Classes":
-        """This needs float64, and has no derivative."""
-        kernel, policy = kernel.collapsed(policy)
-        chain, num_states = kernel.under(policy), kernel.shape[0]
-        roots = class_roots(chain)
-        recurrent = classes_of(chain, roots)
-        labels = best_reachable(chain, jnp.argsort(roots).astype(jnp.int32))
-        # A solve loses as many digits as the wait for an anchor has, and against a drift that wait
-        # is exponentially long. So each anchor is the most visited state of its class.
-        leak = jnp.asarray(1 / _SURVEY_STEPS)
-        survey = System(kernel, policy, Discount(1 - leak, leak), None, None)
-        visits = solve(
-            survey,
-            recurrent.astype(float) / recurrent.sum(dtype=float),
-            transpose=True,
-            slack=_SURVEY_SLACK,
-        )
-        visits = jnp.where(recurrent, jnp.nan_to_num(visits), -jnp.inf)
-
-        def is_highest(scores: Array) -> StateMask:
-            return scores == take(jax.ops.segment_max(scores, labels, num_states), labels)
-
-        anchors = is_highest(jnp.where(is_highest(visits), jnp.arange(num_states), -1))
-        return cls(recurrent, anchors, labels)
-
-    def exits(self, kernel: Kernel) -> ActionMask:
-        """The actions that leave a class, if there are other classes that they could join it to."""
-        labels = jnp.where(self.recurrent, self.labels, -1)
-        leaves = kernel.fold(
-            lambda p, there, here: (p > 0) & (there != here), labels, labels[:, None], "max"
-        )
-        return leaves & self.recurrent[:, None] & (self.anchors.sum() > 1)
-
-    def total(self, amounts: PerState) -> PerState:
-        """For each state, the sum of `amounts` over the states with its label."""
-        return take(jax.ops.segment_sum(amounts, self.labels, len(amounts)), self.labels)
-
-
 @dataclass(frozen=True)
-class Limit:
+class LimitingMatrix:
     """P* as an operator."""
 
     chain: Chain
@@ -84,45 +41,114 @@ class Limit:
     """The stationary distribution of every class, side by side."""
 
     @classmethod
-    def of(cls, kernel: Kernel, policy: Policy, classes: Classes, *, is_alone: bool) -> "Limit":
-        """Unless it `is_alone`, a sparse chain gets no dense factors: a batch would keep many."""
+    def of(
+        cls, kernel: Kernel, policy: Policy, classes: Classes, *, may_factor: bool = True
+    ) -> "LimitingMatrix":
         kernel, policy = kernel.collapsed(policy)
         chain, anchors = kernel.under(policy), classes.anchors.astype(float)
-        system = System(
-            kernel, policy, Discount(jnp.ones(()), jnp.zeros(())), classes.anchors, None
-        )
-        factors = factor(system) if is_alone or kernel.is_dense else None
-        until_anchor = partial(solve, system, factors=factors)
+        system = _system(kernel, policy, jnp.zeros(()), classes)
+        until_anchor = partial(solve, system, factors=factor(system) if may_factor else None)
         # The visits between one stay at an anchor and the next are in stationary proportion.
         visits = anchors + until_anchor(chain.push(anchors), transpose=True)
         return cls(chain, classes, until_anchor, visits / classes.total(visits))
 
-    def class_means(self, values: PerState) -> PerState:
-        """P* values on the recurrent states."""
-        return self.classes.total(self.stationary * values)
-
-    def expect(self, values: PerState) -> PerState:
-        """P* values. It is exactly constant on a class, and everywhere if there is only one."""
-        means = self.class_means(values)
-        return means + self.until_anchor(self.chain.drift(means))
-
     def push(self, mass: PerState) -> PerState:
         """mass P*: where it is in the long run."""
-        visits = self.until_anchor(mass, transpose=True)
-        arrivals = jnp.where(self.classes.anchors, mass + self.chain.push(visits), 0)
-        return self.stationary * self.classes.total(arrivals)
 
-    def expansion(self, rewards: PerState, terms: int) -> Float[Array, "terms S"]:
-        """The y_k of γV = y_0 / ρ + y_1 + y_2 ρ + ..., with ρ = (1 − γ) / γ.
+        def in_each_class() -> PerState:
+            visits = self.until_anchor(mass, transpose=True)
+            arrivals = jnp.where(self.classes.anchors, mass + self.chain.push(visits), 0)
+            return self.classes.total(arrivals)
 
-        y_0 = P* r is the gain and y_1 the bias. After y_0 each has P* y = 0, and
-        (I − P) y_1 = r − y_0, (I − P) y_2 = −y_1, and so on.
+        in_only_class = jnp.full_like(mass, mass.sum())
+        return self.stationary * lax.cond(
+            self.classes.are_several, in_each_class, lambda: in_only_class
+        )
+
+    def gain_and_bias(self, rewards: PerState, sign: ArrayLike = -1) -> tuple[PerState, PerState]:
+        """g = P* r and h = u − P* u, where u is the total of r − g until an anchor.
+
+        With |r| and a `sign` of 1, the same sums give the sizes of the terms of g and h.
         """
 
-        def step(uncentred: PerState, k: Int[Array, ""]) -> tuple[PerState, PerState]:
-            mean = self.expect(uncentred)
-            centred = uncentred - mean
-            rhs = jnp.where(k == terms - 1, 0, jnp.where(k == 0, centred, -centred))
-            return self.until_anchor(rhs), jnp.where(k == 0, mean, centred)
+        # The three solves share a loop, so that the solver is compiled once.
+        def stage(given: PerState, k: Int[Array, ""]) -> tuple[PerState, PerState]:
+            is_mean, nothing = k != 1, jnp.zeros_like(given)
+            base, rhs = lax.cond(is_mean, self._split_mean, lambda x: (nothing, x), given)
+            needs_solve = ~is_mean | self.classes.are_several
+            found = base + lax.cond(needs_solve, self.until_anchor, jnp.zeros_like, rhs)
+            return jnp.where(is_mean, given + sign * found, found), found
 
-        return lax.scan(step, rewards, jnp.arange(terms))[1]
+        bias, found = lax.scan(stage, rewards, jnp.arange(3))
+        return found[0], bias
+
+    def _split_mean(self, values: PerState) -> tuple[PerState, PerState]:
+        """A base and a right-hand side, with P* values = base + until_anchor(rhs).
+
+        The base is the smallest in size of the class means that a state can reach. So the sum does
+        not cancel, and it is exact where those means are all equal.
+        """
+        means = self.classes.total(self.stationary * values)
+        # A second pass makes the mean of a constant exact.
+        means += self.classes.total(self.stationary * (values - means))
+
+        def with_several() -> tuple[PerState, PerState]:
+            base = take(means, self.classes.lowest_reachable(self.chain, jnp.abs(means)))
+            return base, self.chain.drift(base)
+
+        return lax.cond(
+            self.classes.are_several, with_several, lambda: (means, jnp.zeros_like(means))
+        )
+
+
+class Anchored[T](NamedTuple):
+    result: T
+    classes: Classes
+    stationary: PerState
+
+
+def with_good_anchors[T](
+    read: Callable[[LimitingMatrix], T], like: T, kernel: Kernel, policy: Policy, guess: PerState
+) -> Anchored[T]:
+    """`read` the limiting matrix, in float64 and with no derivative. Its result is shaped `like`.
+
+    The bias loses as many digits as the wait for an anchor has, and against a drift that wait is
+    exponentially long. So each anchor must be a much visited state of its class. It is taken from a
+    `guess` at the stationary distributions, or from a survey if that is 0, and then checked.
+    """
+    kernel, policy = kernel.collapsed(policy)
+    unanchored = Classes.of(kernel.under(policy))
+    recurrent = unanchored.recurrent.astype(float)
+
+    def survey(is_first: Flag) -> PerState:
+        leak = 1 / jnp.where(is_first, *_SURVEY_STEPS)
+        system = _system(kernel, policy, leak, None)
+        return solve(system, recurrent / recurrent.sum(), transpose=True, slack=_SURVEY_SLACK)
+
+    type State = tuple[Anchored[T], Flag, Count, Count]
+
+    def attempt(state: State) -> State:
+        last, _, attempts, surveys = state
+        is_known = unanchored.total(recurrent * last.stationary) > 0
+        is_lost = ~(is_known | (unanchored.total(recurrent) == 1)).all()
+        scores = lax.cond(any_in_batch(is_lost), survey, lambda _: last.stationary, surveys == 0)
+        classes = unanchored.anchored_at_highest(jnp.where(is_lost, scores, last.stationary))
+        limit = LimitingMatrix.of(kernel, policy, classes)
+        at_anchor = classes.total(classes.anchors * limit.stationary)
+        is_good = (limit.stationary <= _MOST_VISITS * at_anchor).all()
+        found = Anchored(read(limit), classes, limit.stationary)
+        return found, is_good, attempts + 1, surveys + is_lost
+
+    def is_worth_repeating(state: State) -> Flag:
+        last, is_good, attempts, surveys = state
+        has_lead = jnp.isfinite(last.stationary).all() | (surveys < len(_SURVEY_STEPS))
+        return ~is_good & has_lead & (attempts < _MOST_ATTEMPTS)
+
+    start = Anchored(like, unanchored, guess), jnp.bool_(False), jnp.int32(0), jnp.int32(0)
+    found, is_good, *_ = lax.while_loop(is_worth_repeating, attempt, start)
+    return found._replace(result=poison(found.result, is_good))
+
+
+def _system(kernel: Kernel, policy: Policy, leak: Scalar, classes: Classes | None) -> System:
+    """The chain, stopped with probability `leak` at each step, and at the anchors of `classes`."""
+    return System(kernel, policy, Discount(1 - leak, leak), classes and classes.anchors)

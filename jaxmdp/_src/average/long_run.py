@@ -1,76 +1,135 @@
-"""The reward per step of a policy, in the long run."""
+"""The reward per step of a policy, and where it spends its time, in the long run."""
 
 from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from jaxmdp._src.average.limit import Classes, Limit
-from jaxmdp._src.bellman.problem import Problem, average, numerical_failure
-from jaxmdp._src.kernels import Kernel
+from jaxmdp._src.average.classes import Classes
+from jaxmdp._src.average.limit import with_good_anchors
+from jaxmdp._src.average.long_run_derivatives import Inputs, Terms, differentiable
+from jaxmdp._src.bellman.dead_ends import can_reach
+from jaxmdp._src.bellman.problem import Problem, numerical_failure
 from jaxmdp._src.model import Model
 from jaxmdp._src.support.arrays import default_float, is_float
 from jaxmdp._src.support.checks import ConvergenceError, has_failed, poison
-from jaxmdp._src.support.derivatives import undifferentiable_at
 from jaxmdp._src.support.entry import entry_point
-from jaxmdp._src.support.float64 import in_float64, with_float64_value
+from jaxmdp._src.support.float64 import in_float64
 from jaxmdp._src.support.summary import result
-from jaxmdp._src.support.types import Input, PerAction, PerState, Policy
+from jaxmdp._src.support.types import Flag, Input, PerState, StateMask
+
+_FACTOR_ENTRIES = 2**19
+"""Under `vmap`, a CPU takes as many chains at once as have dense factors of this size in all."""
 
 
 @result(gain="S", bias="S", distribution="S")
 class AverageReward(NamedTuple):
-    """V = gain / (1 − γ) + bias + O(1 − γ)."""
+    """The long run of a policy: V = gain / (1 − γ) + bias + O(1 − γ).
+
+    Attributes:
+        gain: (S,) the reward per step from each state, and −inf where a dead end may be reached.
+        bias: (S,) the total by which rewards exceed the gain, and −inf where the gain is. Its
+            long-run mean is 0 from every state.
+        distribution: (S,) the share of time spent in each state, from the model's `initial`.
+    """
 
     gain: PerState
-    """The reward per step, from each state."""
     bias: PerState
-    """The total by which rewards exceed the gain. Its long-run mean is 0 from every state."""
     distribution: PerState
-    """The share of time spent in each state, from the model's `initial`."""
 
 
 def average_reward(model: Model, policy: Input = None) -> AverageReward:
-    """g = P g and g + h = r + P h: the gain g and the bias h. An MRP takes no policy.
+    """The gain g = P* r and the bias h, with g + h = r + P h and P* h = 0.
 
-    The chain may be periodic, and may have several recurrent classes.
+    P* is the limit of the averages of the powers of P. The chain may be periodic, and may have
+    several recurrent classes. A derivative is NaN if the change would let the chain leave one of
+    them for another, since the result then jumps.
 
-    >>> import jaxmdp as jm
-    >>> jm.average_reward(jm.MRP([[0, 1], [1, 0]], [1, 3]))
-    AverageReward
-      gain: [2, 2]
-      bias: [-0.5, 0.5]
-      distribution: [0.5, 0.5]
+    Args:
+        model: an `MRP` or an `MDP`.
+        policy: (S, A) probabilities or (S,) actions. An MRP takes none.
+
+    Returns:
+        An `AverageReward`.
+
+    Raises:
+        ValueError: if the policy does not fit the model.
+        ConvergenceError: if the result overflows, or cannot be certified.
+
+    Example:
+        >>> import jaxmdp as jm
+        >>> jm.average_reward(jm.MRP([[0, 1], [1, 0]], [1, 3]))
+        AverageReward
+          gain: [2, 2]
+          bias: [-0.5, 0.5]
+          distribution: [0.5, 0.5]
     """
+    return AverageReward(*_checked_long_run(model, policy, has_rewards=True))
+
+
+def stationary_distribution(model: Model, policy: Input = None) -> PerState:
+    """The long-run share of time in each state: μ = initial P*, so that μ = μ P.
+
+    It is `average_reward(model, policy).distribution`, without the work for the rest. The chain
+    may be periodic. The model's `initial` matters only if there are several recurrent classes.
+
+    Args:
+        model: an `MRP` or an `MDP`.
+        policy: (S, A) probabilities or (S,) actions. An MRP takes none.
+
+    Returns:
+        (S,) probabilities, each within 1e-6 of its own size. A transient state has exactly 0.
+
+    Raises:
+        ValueError: if the policy does not fit the model.
+        ConvergenceError: if the result cannot be certified.
+
+    Example:
+        >>> import jaxmdp as jm
+        >>> jm.stationary_distribution(jm.MRP([[0.75, 0.25], [0.75, 0.25]], [0, 0])).tolist()
+        [0.75, 0.25]
+    """
+    return _checked_long_run(model, policy, has_rewards=False)[0]
+
+
+def _checked_long_run(model: Model, policy: Input, *, has_rewards: bool) -> Terms:
     problem = Problem.read(model, 1.0, policy)
     is_resolved = model.check_long_run(problem.policy)
-    result = poison(long_run(problem), is_resolved)
-    if has_failed(result.gain):
+    terms = _long_run(problem, has_rewards, has_rewards and model.may_have_dead_ends)
+    terms = poison(terms, is_resolved)
+    if has_failed(terms[0]):
         raise long_run_failure(model)
-    return result
+    return terms
 
 
-@entry_point
-def long_run(problem: Problem) -> AverageReward:
-    """`average_reward`, with NaN in place of an error."""
+@entry_point(static_argnums=(1, 2))
+def _long_run(problem: Problem, has_rewards: bool, may_have_dead_ends: bool) -> Terms:
     evaluator, model = problem.prepare(), problem.model
-    policy = evaluator.policy
+    policy, doomed = evaluator.policy, jnp.zeros(model.num_states, bool)
     if is_float(policy):
         policy = jnp.where(model.action_mask | model.terminal[:, None], policy, 0)
-    classes = in_float64(Classes.of, model.kernel, policy)
-    if is_float(policy):
-        policy = undifferentiable_at(classes.exits(model.kernel), policy)
-    result = with_float64_value(
-        _long_run, model.kernel, model.parts.rewards, policy, classes, model.initial
-    )
-    return poison(result, evaluator.valid & jnp.isfinite(jnp.stack(result)).all())
+    if may_have_dead_ends:
+        doomed = can_reach(model.kernel.weighted(policy), model.dead_ends)
+    rewards = model.parts.rewards if has_rewards else None
+    inputs = Inputs(model.kernel, policy, model.initial, rewards)
+    chunk = max(1, _FACTOR_ENTRIES // model.num_states**2)
+    terms, classes = in_float64(_evaluate, inputs, chunk=chunk)
+    return finish(terms, inputs, classes, doomed, evaluator.valid)[0]
 
 
-def _long_run(
-    kernel: Kernel, rewards: PerAction, policy: Policy, classes: Classes, initial: PerState
-) -> AverageReward:
-    limit = Limit.of(kernel, policy, classes, is_alone=False)
-    gain, bias = limit.expansion(average(policy, rewards), 2)
-    return AverageReward(gain, bias, limit.push(initial))
+def _evaluate(inputs: Inputs) -> tuple[Terms, Classes]:
+    zeros = jnp.zeros_like(inputs.initial)
+    like = [zeros] * (1 if inputs.rewards is None else 3)
+    return with_good_anchors(inputs.terms, like, inputs.kernel, inputs.policy, zeros)[:2]
+
+
+def finish(
+    terms: Terms, inputs: Inputs, classes: Classes, doomed: StateMask, valid: Flag
+) -> tuple[Terms, Flag]:
+    """Add derivatives and the −inf of `doomed` states, and say if it is valid, or else NaN."""
+    valid &= jnp.isfinite(jnp.stack(terms)).all()
+    *earnings, distribution = differentiable(terms, inputs, classes, doomed)
+    terms = [*(jnp.where(doomed, -jnp.inf, term) for term in earnings), distribution]
+    return poison(terms, valid), valid
 
 
 def long_run_failure(model: Model) -> ValueError:

@@ -1,26 +1,28 @@
-"""The best reward per step, by policy iteration on the first three terms of V near γ = 1.
+"""The best reward per step, by multichain policy iteration. The search runs in float64.
 
 A policy that no action improves in gain, then in bias, then in the term after, has the best gain
-in every state, and the best bias of all the policies that do. The search runs in float64.
+in every state, and the best bias of all the policies that do.
 """
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxmdp._src.average.limit import Classes, Limit
-from jaxmdp._src.average.long_run import AverageReward, long_run, long_run_failure
-from jaxmdp._src.average.ranking import improve
+from jaxmdp._src.average.classes import Classes
+from jaxmdp._src.average.limit import Anchored, LimitingMatrix, with_good_anchors
+from jaxmdp._src.average.long_run import finish, long_run_failure
+from jaxmdp._src.average.long_run_derivatives import Inputs, Terms
+from jaxmdp._src.average.ranking import Ranker
+from jaxmdp._src.bellman.dead_ends import avoiding_dead_ends
 from jaxmdp._src.bellman.operator import Chooser
-from jaxmdp._src.bellman.problem import Problem, average
 from jaxmdp._src.bellman.stopping import Stopping
 from jaxmdp._src.control.search import Control, first_policy, search
 from jaxmdp._src.model import MDP, Model, read_gamma
 from jaxmdp._src.model.process import check_model, in_default_float
 from jaxmdp._src.support.checks import ConvergenceError, has_failed, poison
-from jaxmdp._src.support.derivatives import with_derivative
 from jaxmdp._src.support.entry import entry_point
 from jaxmdp._src.support.float64 import in_float64
 from jaxmdp._src.support.summary import result
@@ -28,38 +30,62 @@ from jaxmdp._src.support.types import Actions, Count, Flag, Input, PerAction, Pe
 
 _WARM_GAMMA = 1 - 2**-13
 """The search starts from this γ's optimal policy. A poor one can wander too long to evaluate."""
+_FINEST_TIE, _FINEST_AFTER_CYCLE = 1e-13, 1e-15
+"""Float64's own arithmetic is coarser than the rounding of a float64 model."""
 
 
 @result(gain="S", bias="S", distribution="S", policy="S A", actions="S")
 class AverageSolution(NamedTuple):
-    """V* = gain / (1 − γ) + bias + O(1 − γ). The first three fields are those of the policy."""
+    """The best long run: V* = gain / (1 − γ) + bias + O(1 − γ).
+
+    Attributes:
+        gain: (S,) the reward per step from each state, and −inf where no policy avoids dead ends.
+        bias: (S,) the total by which rewards exceed the gain, and −inf where the gain is.
+        distribution: (S,) the share of time spent in each state, from the model's `initial`.
+        policy: (S, A) one-hot probabilities. The three fields above are this policy's.
+        actions: (S,) the same policy as integers.
+        converged: false if `max_steps` ran out.
+        steps: how many policies were tested for an improvement.
+    """
 
     gain: PerState
     bias: PerState
     distribution: PerState
     policy: PerAction
-    """One-hot."""
     actions: Actions
     converged: Flag
     steps: Count
-    """How many policies were tested for an improvement."""
 
 
 def solve_average(mdp: MDP, *, max_steps: Input = None) -> AverageSolution:
-    """A policy with the best gain from every state and, among those, the best bias.
+    """A policy with the best gain g from every state and, among those, the best bias h.
 
-    The model may be periodic and multichain. Derivatives are those of `average_reward` at the
-    policy found. If `max_steps` run out, the last policy comes back with `converged` false.
+    They satisfy g = max_a P g, and g + h = max_a (r + P h) over the actions that keep g. The model
+    may be periodic and multichain. Derivatives are those of `average_reward` at the policy found.
 
-    Here both actions gain 1 a step, but the first collects 2 on the way:
+    Args:
+        mdp: the model.
+        max_steps: the most policies to test. If they run out, the last comes back with `converged`
+            false.
 
-    >>> import jaxmdp as jm
-    >>> solution = jm.solve_average(jm.MDP([[[0, 1], [1, 0]], [[0, 1], [0, 1]]], [[2, 1], [1, 1]]))
-    >>> solution.gain.tolist(), solution.bias.tolist(), solution.actions.tolist()
-    ([1.0, 1.0], [1.0, 0.0], [0, 0])
+    Returns:
+        An `AverageSolution`.
+
+    Raises:
+        TypeError: if the model has no actions.
+        ConvergenceError: if the result overflows, or rounding hides which action is best.
+
+    Example:
+        Both actions of state 0 gain 1 a step, but the first collects 2 on the way.
+
+        >>> import jaxmdp as jm
+        >>> best = jm.solve_average(jm.MDP([[[0, 1], [1, 0]], [[0, 1], [0, 1]]], [[2, 1], [1, 1]]))
+        >>> best.gain.tolist(), best.bias.tolist(), best.actions.tolist()
+        ([1.0, 1.0], [1.0, 0.0], [0, 0])
     """
     check_model(mdp, needs_actions=True)
-    solution, gave_up = _solve_average(in_default_float(mdp), Stopping.read(None, max_steps))
+    stopping = Stopping.read(None, max_steps)
+    solution, gave_up = _solve_average(in_default_float(mdp), stopping, mdp.may_have_dead_ends)
     if has_failed(solution.gain):
         if gave_up:
             raise ConvergenceError(
@@ -70,66 +96,92 @@ def solve_average(mdp: MDP, *, max_steps: Input = None) -> AverageSolution:
     return poison(solution, mdp.check_long_run() & mdp.check_long_run(solution.actions))
 
 
-@entry_point
-def _solve_average(model: Model, stopping: Stopping) -> tuple[AverageSolution, Flag]:
-    discount, chooser = read_gamma(_WARM_GAMMA).checked(), Chooser.of(model, None)
-    control = Control(model.kernel, model.parts.rewards, discount, chooser, stopping, "auto")
-    end = in_float64(_iterate, control, model.initial, chunk=1)
-    actions, converged, is_sound, steps = end.actions, end.is_stable, end.is_sound, end.steps
-    result = with_derivative(end.result, long_run(Problem(model, read_gamma(1.0), actions)))
-    policy = jax.nn.one_hot(actions, model.num_actions, dtype=float)
-    gave_up = is_sound & ~converged & (stopping.max_steps is None)
-    usable = is_sound & ~gave_up & stopping.is_valid & jnp.isfinite(jnp.stack(result)).all()
-    solution = AverageSolution(
-        result.gain, result.bias, result.distribution, policy, actions, converged, steps
+@entry_point(static_argnums=2)
+def _solve_average(
+    model: Model, stopping: Stopping, may_have_dead_ends: bool
+) -> tuple[AverageSolution, Flag]:
+    kernel, rewards, legal = model.kernel, model.parts.rewards, model.action_mask
+    doomed = jnp.zeros(model.num_states, bool)
+    if may_have_dead_ends:
+        doomed, safe = avoiding_dead_ends(kernel, legal, model.dead_ends)
+        # In a doomed state all actions are equally bad, so it is left only its first.
+        first = jnp.arange(model.num_actions) == legal.argmax(axis=1)[:, None]
+        legal = jnp.where(doomed[:, None], first, safe)
+    ranker = Ranker(kernel, rewards, legal, jnp.asarray(max(stopping.epsilon, _FINEST_TIE)))
+    end, actions, converged, steps = in_float64(
+        _iterate, ranker, _warm_start(model, legal), model.initial, stopping.max_steps, chunk=1
     )
-    return poison(solution, usable)._replace(steps=steps), gave_up
+    gave_up = jnp.isfinite(end.result[0]).all() & ~converged & (stopping.max_steps is None)
+    inputs = Inputs(kernel, actions, model.initial, rewards)
+    is_usable = model.is_valid & stopping.is_valid & ~gave_up
+    (gain, bias, distribution), valid = finish(end.result, inputs, end.classes, doomed, is_usable)
+    policy = jax.nn.one_hot(actions, model.num_actions, dtype=float)
+    chosen = poison((policy, actions, converged), valid)
+    return AverageSolution(gain, bias, distribution, *chosen, steps), gave_up
 
 
-class _State(NamedTuple):
+def _warm_start(model: Model, legal: PerAction) -> Actions:
+    chooser, discount = Chooser(legal, model.terminal, None), read_gamma(_WARM_GAMMA).checked()
+    stopping = Stopping.read(None, None)
+    return in_float64(
+        _search,
+        Control(model.kernel, model.parts.rewards, discount, chooser, stopping, "auto"),
+        chunk=1,
+    )
+
+
+def _search(control: Control) -> Actions:
+    zeros, until = jnp.zeros(control.kernel.shape[0]), jnp.int32(control.step_limit)
+    return search(control, zeros, first_policy(control), jnp.int32(0), until).policy
+
+
+class _Progress(NamedTuple):
+    evaluated: Anchored[Terms]
     actions: Actions
-    result: AverageReward
-    proposal: Actions
+    improved: Actions
     checkpoint: Actions
-    """The policy at the last step that was a power of 2. Meeting it again means a cycle."""
+    """The policy at the last step that was a power of 2. Meeting it again means a cycle (Brent)."""
     epsilon: Scalar
-    """The relative error of the inputs, within which actions tie."""
-    is_stable: Flag
-    is_sound: Flag
-    is_spent: Flag
-    """Whether the steps had run out, so that `actions` were evaluated but not tested."""
-    steps: Count
+    evaluations: Count
 
 
-def _iterate(control: Control, initial: PerState) -> _State:
-    kernel = control.kernel
+def _iterate(
+    ranker: Ranker, actions: Actions, initial: PerState, max_steps: Count | None
+) -> tuple[Anchored[Terms], Actions, Flag, Count]:
+    """The last policy's evaluation, its actions, whether it is optimal, and the steps taken."""
+    zeros = jnp.zeros_like(initial)
+    step_limit = 1000 + 10 * len(actions) if max_steps is None else max_steps
 
-    def advance(state: _State) -> _State:
-        actions, is_spent = (
-            state.proposal,
-            state.steps >= control.stopping.limit(control.step_limit),
+    def advance(state: _Progress) -> _Progress:
+        actions, count = state.improved, state.evaluations + 1
+
+        def read(limit: LimitingMatrix) -> tuple[Terms, Actions]:
+            improved, gain, bias = replace(ranker, epsilon=state.epsilon).improve(actions, limit)
+            is_last = (improved == actions).all() | (count > step_limit)
+            return [gain, bias, lax.cond(is_last, limit.push, jnp.zeros_like, initial)], improved
+
+        (terms, improved), classes, stationary = with_good_anchors(
+            read, ([zeros] * 3, actions), ranker.kernel, actions, state.evaluated.stationary
         )
-        limit = Limit.of(kernel, actions, Classes.of(kernel, actions), is_alone=True)
-        terms = limit.expansion(average(actions, control.rewards), 3)
-        proposal, is_sound = improve(control, actions, limit, terms[1:], state.epsilon)
-        steps = state.steps + (~is_spent).astype(jnp.int32)
         # A small loss that passes for a tie can grow under the next policy, and be undone there.
-        is_cycling = (proposal == state.checkpoint).all()
-        return _State(
+        is_cycling = (improved == state.checkpoint).all()
+        return _Progress(
+            Anchored(terms, classes, stationary),
             actions,
-            AverageReward(terms[0], terms[1], limit.push(initial)),
-            proposal,
-            jnp.where(steps & (steps - 1) == 0, proposal, state.checkpoint),
-            jnp.where(is_cycling, state.epsilon / 16, state.epsilon),
-            is_sound & ~is_spent & (proposal == actions).all(),
-            is_sound | is_spent,
-            is_spent,
-            steps,
+            improved,
+            jnp.where(count & (count - 1) == 0, improved, state.checkpoint),
+            jnp.maximum(state.epsilon / jnp.where(is_cycling, 16, 1), _FINEST_AFTER_CYCLE),
+            count,
         )
 
-    zeros, no_steps, no = jnp.zeros(kernel.shape[0]), jnp.int32(0), jnp.bool_(False)
-    warm = search(control, zeros, first_policy(control), no_steps, jnp.int32(control.step_limit))
-    epsilon, is_sound = jnp.float64(control.stopping.epsilon), jnp.isfinite(control.rewards).all()
-    nothing, actions = AverageReward(zeros, zeros, zeros), warm.policy
-    start = _State(actions, nothing, actions, actions, epsilon, no, is_sound, no, no_steps)
-    return lax.while_loop(lambda s: ~s.is_stable & s.is_sound & ~s.is_spent, advance, start)
+    def goes_on(state: _Progress) -> Flag:
+        has_changed = (state.improved != state.actions).any() | (state.evaluations == 0)
+        is_sound = jnp.isfinite(state.evaluated.result[0]).all()
+        return has_changed & is_sound & (state.evaluations <= step_limit)
+
+    no_classes = Classes(zeros > 0, zeros > 0, actions)
+    nothing = Anchored([zeros] * 3, no_classes, zeros)
+    start = _Progress(nothing, actions, actions, actions, ranker.epsilon, jnp.int32(0))
+    end = lax.while_loop(goes_on, advance, start)
+    converged = (end.improved == end.actions).all() & (end.evaluations <= step_limit)
+    return end.evaluated, end.actions, converged, jnp.minimum(end.evaluations, step_limit)

@@ -1,117 +1,164 @@
-"""Ranking actions as γ → 1: by gain, then by bias, then by the term after. It runs in float64."""
+"""The improvement step of policy iteration as γ → 1. It runs in float64.
 
-from collections.abc import Callable
+Actions are ranked by the terms of the Laurent series of V: by gain, then by bias, then by the term
+after (Veinott's method). Two actions tie if rounding errors in the rewards and probabilities of
+their own state could make them equal. The values of other states, however large, hide nothing.
+"""
 
+from typing import NamedTuple
+
+import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Int
 
-from jaxmdp._src.average.limit import Limit
+from jaxmdp._src.average.limit import LimitingMatrix
 from jaxmdp._src.bellman.problem import average
-from jaxmdp._src.control.search import Control
 from jaxmdp._src.kernels import Kernel
-from jaxmdp._src.kernels.graph import best_reachable
-from jaxmdp._src.support.arrays import max_norm, take
+from jaxmdp._src.support.arrays import take
 from jaxmdp._src.support.types import (
     ActionMask,
     Actions,
+    Count,
     Flag,
     PerAction,
     PerState,
     Scalar,
-    StateMask,
+    pytree,
 )
 
-_SOLVE_ROUNDING = 1e-14
-"""Of a term of the expansion, relative to its largest entry."""
+_GAIN, _BIAS, _TIEBREAK = range(3)
+_SOLVE_ROUNDING = 4e-15
+"""What a solve leaves of terms that cancel, relative to their size."""
+_UNDERFLOW = 1e-290
+_MOST_ROUNDS = 60
+"""Each round of refinement resolves six or more digits, so this spans the range of float64."""
 
 
-def improve(
-    control: Control, actions: Actions, limit: Limit, terms: Float[Array, "2 S"], epsilon: Scalar
-) -> tuple[Actions, Flag]:
-    """Switch wherever an action beats the policy's own, and say whether that can be trusted.
+class Ranking(NamedTuple):
+    improved: Actions
+    gain: PerState
+    """That of the policy before it was improved, like the bias. NaN if the ranking failed."""
+    bias: PerState
 
-    `terms` are the policy's bias and the term after. Actions tie if relative errors of `epsilon`
-    in the model could make them equal.
-    """
-    kernel, rewards = control.kernel, control.rewards
-    paid, (bias, third) = average(actions, rewards), terms
 
-    gain_size = limit.class_means(jnp.abs(paid))
-    gain_error = (epsilon + _SOLVE_ROUNDING) * gain_size
-    levels = _equalize(limit.class_means(paid), gain_error)
-    gain, square = lax.map(limit.expect, jnp.stack([levels, levels**2]))
-    # Errors in the probabilities move a gain only as far as the classes that it mixes differ.
-    spread = jnp.sqrt(jnp.maximum(square - gain**2, 0))
-    bias_size = jnp.abs(bias) + jnp.abs(paid) + gain_size
-    nothing = jnp.zeros_like(rewards)
+class _Advantages(NamedTuple):
+    table: PerAction
+    noise: PerAction
+    """How far rounding in the model could move each entry of the table."""
+    residual: PerState
+    """The advantage of the policy's own action, where it exceeds its noise. It should be 0."""
+    rounds: Count
+    gain: PerState
+    bias: PerState
+    bias_noise: PerState
 
-    def rank(tied: ActionMask, term: tuple[Array, ...]) -> tuple[ActionMask, tuple[Array, Array]]:
-        payments, values, sizes, is_gain = term
-        errors = epsilon * sizes + _SOLVE_ROUNDING * max_norm(jnp.abs(values) + sizes)
-        change, noise = _expected_change(kernel, values, errors)
-        scores, noise = payments + change, noise + epsilon * jnp.abs(payments)
-        own = average(actions, scores)
-        leads = scores - own[:, None]
-        # The policy's own action keeps its gain exactly, whatever the errors in the model.
-        noise += jnp.where(is_gain, jnp.abs(own), average(actions, noise))[:, None]
-        still_tied = tied & (jnp.abs(leads) <= noise)
-        return still_tied, (jnp.where(tied & (leads > noise), leads, 0), still_tied)
 
-    criteria = (
-        jnp.stack([nothing, rewards, nothing]),
-        jnp.stack([gain, bias, third]),
-        jnp.stack([spread, bias_size, jnp.abs(third) + bias_size]),
-        jnp.array([True, False, False]),
-    )
-    leads, ties = lax.scan(rank, control.chooser.legal, criteria)[1]
-    chosen = actions
-    for lead in leads[::-1]:
-        chosen = jnp.where(lead.max(axis=1) > 0, lead.argmax(axis=1).astype(jnp.int32), chosen)
-    is_misled = lax.cond(
-        (chosen == actions).all(),
-        lambda: _has_unseen_way_up(kernel, ties[0], levels, limit.classes.recurrent),
-        lambda: False,
-    )
-    return chosen, jnp.isfinite(criteria[1]).all() & ~is_misled
+@pytree
+class Ranker:
+    kernel: Kernel
+    rewards: PerAction
+    legal: ActionMask
+    epsilon: Scalar
+    """The relative error of the model's numbers."""
+
+    def improve(self, actions: Actions, limit: LimitingMatrix) -> Ranking:
+        """Switch wherever an action beats the policy's own. `limit` is that of `actions`."""
+        type State = tuple[Count, ActionMask, Actions, _Advantages]
+
+        def rank(state: State) -> State:
+            level, tied, improved, last = state
+            found = self._advantages(level, actions, limit, last)
+            leads = jnp.where(tied & (found.table > found.noise), found.table, 0)
+            switches = (leads.max(axis=1) > 0) & (improved == actions)
+            improved = jnp.where(switches, leads.argmax(axis=1).astype(jnp.int32), improved)
+            return level + 1, tied & (jnp.abs(found.table) <= found.noise), improved, found
+
+        def goes_on(state: State) -> Flag:
+            level, tied, improved, last = state
+            needs_tiebreak = (level == _TIEBREAK) & tied.any() & (improved == actions).all()
+            return ((level <= _BIAS) | needs_tiebreak) & ~last.residual.any()
+
+        # With one class, every state has the same gain, and so has every action.
+        level = jnp.where(limit.classes.anchors.sum() > 1, _GAIN, _BIAS).astype(jnp.int32)
+        others = self.legal & (jnp.arange(self.kernel.shape[1]) != actions[:, None])
+        zeros = jnp.zeros(len(actions))
+        blank = _Advantages(self.rewards, self.rewards, zeros, level, zeros, zeros, zeros)
+        *_, improved, last = lax.while_loop(goes_on, rank, (level, others, actions, blank))
+        return Ranking(improved, jnp.where(last.residual.any(), jnp.nan, last.gain), last.bias)
+
+    def _advantages(
+        self, level: Count, actions: Actions, limit: LimitingMatrix, last: _Advantages
+    ) -> _Advantages:
+        """r + Py − y, for the term y of the series at this `level` and its rewards r.
+
+        A float cannot hold the small differences between large values, though a chain that lingers
+        among them earns those many times. So values that are equal to rounding are made exactly
+        equal, and what that leaves of the policy's own advantages is solved for again. This is
+        iterative refinement. Each round reshapes the rewards by a potential, which keeps the order.
+        """
+        epsilon, signs = self.epsilon, jnp.array([-1.0, 1.0])
+
+        def refine(state: _Advantages) -> _Advantages:
+            is_first = state.rounds == 0
+            is_gain, is_bias = is_first & (level == _GAIN), is_first & (level == _BIAS)
+            (mean, mean_size), (values, size) = lax.map(
+                lambda pair: limit.gain_and_bias(*pair),
+                (jnp.stack([state.residual, jnp.abs(state.residual)]), signs),
+            )
+            mean_noise = jnp.where(is_gain, 0, epsilon * mean_size)
+            variation = limit.chain.average(limit.chain.kernel.variation(values))
+            errors = epsilon * (jnp.abs(values) + variation)
+            errors += average(actions, state.noise) + mean_noise + is_first * _SOLVE_ROUNDING * size
+            errors = jnp.where(is_gain, epsilon * mean_size, errors)
+            potential = _equalize(jnp.where(is_gain, mean, values), errors)
+            class_errors = jnp.where(is_gain & limit.classes.recurrent, errors, 0)
+
+            table = (
+                state.table - jnp.where(is_gain, 0, mean)[:, None] + self.kernel.drift(potential)
+            )
+            noise = state.noise + mean_noise[:, None] + self._drift_noise(potential, class_errors)
+            own = average(actions, table)
+            residual = jnp.where(jnp.abs(own) <= average(actions, noise), 0, own)
+            outputs = jax.tree.map(
+                lambda new, old: jnp.where(is_bias, new, old), (mean, values, errors), state[-3:]
+            )
+            return _Advantages(table, noise, residual, state.rounds + 1, *outputs)
+
+        def is_unfinished(state: _Advantages) -> Flag:
+            may_improve = jnp.isfinite(state.residual).all() & (state.rounds < _MOST_ROUNDS)
+            return (state.rounds == 0) | (state.residual.any() & may_improve)
+
+        is_tiebreak = level == _TIEBREAK
+        table = jnp.where(is_tiebreak, -last.bias[:, None], (level == _BIAS) * self.rewards)
+        noise = jnp.where(is_tiebreak, last.bias_noise[:, None], epsilon * jnp.abs(table))
+        paid = jnp.where(is_tiebreak, -last.bias, average(actions, self.rewards))
+        start = _Advantages(table, noise + _UNDERFLOW, paid, jnp.int32(0), *last[-3:])
+        return lax.while_loop(is_unfinished, refine, start)
+
+    def _drift_noise(self, values: PerState, errors: PerState) -> PerAction:
+        """The error of P values − values. Moves between equals add none, so rare ones show."""
+
+        def term(p: Array, there: Int[Array, "..."], here: Int[Array, "..."]) -> Array:
+            gap = jnp.abs(take(values, there) - take(values, here))
+            error = self.epsilon * gap + take(errors, there) + take(errors, here)
+            return p * jnp.where(gap > 0, error, 0)
+
+        states = jnp.arange(len(values), dtype=jnp.int32)
+        return self.kernel.fold(term, states, states[:, None], "sum")
 
 
 def _equalize(values: PerState, errors: PerState) -> PerState:
-    """Make the `values` that are within their `errors` of each other exactly equal."""
+    """Give each run of `values` that overlap within their `errors` that of its most precise one."""
     order = jnp.argsort(values)
-    values, errors = values[order], errors[order]
-    is_new = jnp.diff(values, prepend=-jnp.inf) > errors + jnp.roll(errors, 1)
-    return values.at[order].set(lax.cummax(jnp.where(is_new, values, -jnp.inf)))
+    values, errors = take(values, order), take(errors, order)
+    runs = jnp.cumsum(jnp.diff(values, prepend=values[0]) > errors + jnp.roll(errors, 1))
 
+    def highest_in_run(scores: PerState) -> PerState:
+        return take(jax.ops.segment_max(scores, runs, len(runs), indices_are_sorted=True), runs)
 
-def _expected_change(kernel: Kernel, values: PerState, errors: PerState) -> Float[Array, "2 S A"]:
-    """P values − values, and its error. Moves between equals add to neither, so rare ones show."""
-    states = jnp.arange(len(values), dtype=jnp.int32)
-
-    def total(part: Callable[[Array, Array], Array]) -> PerAction:
-        def term(p: Array, there: Int[Array, "..."], here: Int[Array, "..."]) -> Array:
-            gap = take(values, there) - take(values, here)
-            error = take(errors, there) + take(errors, here)
-            return p * jnp.where(jnp.abs(gap) > error, part(gap, error), 0)
-
-        return kernel.fold(term, states, states[:, None], "sum")
-
-    return jnp.stack([total(lambda gap, _: gap), total(lambda _, error: error)])
-
-
-def _has_unseen_way_up(
-    kernel: Kernel, tied: ActionMask, levels: PerState, recurrent: StateMask
-) -> Flag:
-    """Whether actions that seem to tie in gain lead to a better class, and to no worse one.
-
-    A way out too unlikely to show in float64 is still taken in the end, if it is tried for ever.
-    """
-    chain = kernel.weighted(tied.astype(float))
-
-    def can_exceed(heights: PerState) -> StateMask:
-        heights = jnp.where(recurrent, heights, -jnp.inf)
-        highest = best_reachable(chain, jnp.argsort(heights).astype(jnp.int32))
-        return take(heights, highest) > heights
-
-    can_rise, can_fall = lax.map(can_exceed, jnp.stack([levels, -levels]))
-    return (recurrent & can_rise & ~can_fall).any()
+    least_error = -highest_in_run(-errors)
+    common = highest_in_run(jnp.where(errors == least_error, values, -jnp.inf))
+    # One vague value can link others that clearly differ, and those keep their own.
+    is_near = jnp.abs(values - common) <= errors + least_error
+    return values.at[order].set(jnp.where(is_near, common, values))
