@@ -188,9 +188,8 @@ def test_derivatives_match_exact_differences(either_float):
     weights = random.normal(size=(2, S))
 
     def normalized(transitions, rewards, policy):
-        transitions = jnp.where(support[:, None], transitions, 0)
         return (
-            transitions / transitions.sum(-1)[..., None],
+            jnp.where(support[:, None], transitions / transitions.sum(-1)[..., None], 0),
             rewards,
             policy / policy.sum(-1)[:, None],
         )

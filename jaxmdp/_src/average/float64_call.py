@@ -58,7 +58,8 @@ class _Tangent:
 
     def __call__(self, *leaves: Array) -> list[Array]:
         primals, given = leaves[: len(self.moves)], iter(leaves[len(self.moves) :])
-        tangents = [next(given) if moves else ad.Zero(None) for moves in self.moves]
+        pairs = zip(primals, self.moves, strict=True)
+        tangents = [next(given) if moves else ad.Zero(jax.typeof(x)) for x, moves in pairs]
         return sparse_jvp(lambda primals: self.function(*primals), primals, tangents)
 
 

@@ -19,7 +19,7 @@ from jaxmdp._src.linear import Discount, System, factor, solve
 from jaxmdp._src.support.arrays import take
 from jaxmdp._src.support.batch import any_in_batch
 from jaxmdp._src.support.checks import poison
-from jaxmdp._src.support.types import Count, Flag, PerState, Policy, Scalar
+from jaxmdp._src.support.types import Count, Flag, PerState, Policy
 
 _MOST_VISITS = 1e3
 """An anchor is replaced if another state of its class is visited this many times as often."""
@@ -46,7 +46,7 @@ class LimitingMatrix:
     ) -> "LimitingMatrix":
         kernel, policy = kernel.collapsed(policy)
         chain, anchors = kernel.under(policy), classes.anchors.astype(float)
-        system = _system(kernel, policy, jnp.zeros(()), classes)
+        system = System(kernel, policy, Discount(jnp.ones(()), jnp.zeros(())), classes.anchors)
         until_anchor = partial(solve, system, factors=factor(system) if may_factor else None)
         # The visits between one stay at an anchor and the next are in stationary proportion.
         visits = anchors + until_anchor(chain.push(anchors), transpose=True)
@@ -107,6 +107,10 @@ class Anchored[T](NamedTuple):
     stationary: PerState
 
 
+type _Attempt = tuple[Anchored, Flag, Count, Count]
+"""What was found, whether its anchors are good, and the attempts and surveys made."""
+
+
 def with_good_anchors[T](
     read: Callable[[LimitingMatrix], T], like: T, kernel: Kernel, policy: Policy, guess: PerState
 ) -> Anchored[T]:
@@ -122,12 +126,10 @@ def with_good_anchors[T](
 
     def survey(is_first: Flag) -> PerState:
         leak = 1 / jnp.where(is_first, *_SURVEY_STEPS)
-        system = _system(kernel, policy, leak, None)
+        system = System(kernel, policy, Discount(1 - leak, leak))
         return solve(system, recurrent / recurrent.sum(), transpose=True, slack=_SURVEY_SLACK)
 
-    type State = tuple[Anchored[T], Flag, Count, Count]
-
-    def attempt(state: State) -> State:
+    def attempt(state: _Attempt) -> _Attempt:
         last, _, attempts, surveys = state
         is_known = unanchored.total(recurrent * last.stationary) > 0
         is_lost = ~(is_known | (unanchored.total(recurrent) == 1)).all()
@@ -139,7 +141,7 @@ def with_good_anchors[T](
         found = Anchored(read(limit), classes, limit.stationary)
         return found, is_good, attempts + 1, surveys + is_lost
 
-    def is_worth_repeating(state: State) -> Flag:
+    def is_worth_repeating(state: _Attempt) -> Flag:
         last, is_good, attempts, surveys = state
         has_lead = jnp.isfinite(last.stationary).all() | (surveys < len(_SURVEY_STEPS))
         return ~is_good & has_lead & (attempts < _MOST_ATTEMPTS)
@@ -147,8 +149,3 @@ def with_good_anchors[T](
     start = Anchored(like, unanchored, guess), jnp.bool_(False), jnp.int32(0), jnp.int32(0)
     found, is_good, *_ = lax.while_loop(is_worth_repeating, attempt, start)
     return found._replace(result=poison(found.result, is_good))
-
-
-def _system(kernel: Kernel, policy: Policy, leak: Scalar, classes: Classes | None) -> System:
-    """The chain, stopped with probability `leak` at each step, and at the anchors of `classes`."""
-    return System(kernel, policy, Discount(1 - leak, leak), classes and classes.anchors)

@@ -48,7 +48,7 @@ def _differentiable_jvp(primals: tuple, tangents: tuple) -> tuple[Terms, Terms]:
     leaves, structure = jax.tree.flatten(inputs)
 
     def formula(leaves: list[Array]) -> Terms:
-        inputs = structure.unflatten(leaves)
+        inputs = jax.tree.unflatten(structure, leaves)
         *earnings, distribution = call_in_float64(_with_fixed_classes, inputs, classes)
         jumps = _jumps(inputs, classes, doomed)
         return [

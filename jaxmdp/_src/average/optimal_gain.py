@@ -116,8 +116,8 @@ def _solve_average(
     is_usable = model.is_valid & stopping.is_valid & ~gave_up
     (gain, bias, distribution), valid = finish(end.result, inputs, end.classes, doomed, is_usable)
     policy = jax.nn.one_hot(actions, model.num_actions, dtype=float)
-    chosen = poison((policy, actions, converged), valid)
-    return AverageSolution(gain, bias, distribution, *chosen, steps), gave_up
+    policy, actions, converged = poison((policy, actions, converged), valid)
+    return AverageSolution(gain, bias, distribution, policy, actions, converged, steps), gave_up
 
 
 def _warm_start(model: Model, legal: PerAction) -> Actions:
