@@ -45,9 +45,11 @@ def test_shard_map_sums_the_gradient_of_shared_rewards(mesh, gammas, check_vma):
     assert_close(slopes[1], 1.5 / (1 - GAMMAS) ** 2)
 
 
-def test_vmap_keeps_gammas_on_their_devices(gammas, float32):
+@pytest.mark.parametrize("is_set", [False, True])
+def test_vmap_keeps_gammas_on_their_devices(mesh, gammas, float32, is_set):
     each = jax.vmap(jax.value_and_grad(total), (None, 0))
-    totals, slopes = jax.jit(each)(REWARDS, gammas.astype(float))
+    with jax.set_mesh(mesh if is_set else None):
+        totals, slopes = jax.jit(each)(REWARDS, gammas.astype(float))
     assert totals.sharding.spec == P("x")
     assert_close(totals, [3, 6, 15], 1e-6)
     assert_close(slopes, [[1, 1], [2, 2], [5, 5]], 1e-6)

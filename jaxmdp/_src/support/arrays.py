@@ -38,10 +38,18 @@ def namespace(*trees: PyTree) -> ModuleType:
     return jnp if is_traced(*trees) else np
 
 
+def on_current_mesh(array: Array) -> Array:
+    """Any operation puts an array on the mesh. Off it, JAX cannot type a batch of its gradients."""
+    is_off = (
+        jax.sharding.get_abstract_mesh().explicit_axes and jax.typeof(array).sharding.mesh.empty
+    )
+    return array[None][0] if is_off else array
+
+
 def as_array(data: Input, name: str) -> Any:
     """`data` as a NumPy array of real numbers, or as a JAX array if it is traced."""
     if isinstance(data, jax.core.Tracer):
-        return data
+        return on_current_mesh(data)
     if hasattr(data, "todense"):
         raise TypeError(f"{name} cannot be a sparse {type(data).__name__}. Pass its .todense().")
     if np.ma.is_masked(data):

@@ -16,7 +16,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array, PyTree
 
 from jaxmdp._src.support import staging
-from jaxmdp._src.support.arrays import is_traced
+from jaxmdp._src.support.arrays import is_traced, on_current_mesh
 
 
 def entry_point(
@@ -64,11 +64,8 @@ def without_mesh[T](function: Callable[[PyTree], T], arrays: PyTree) -> T:
     if not (mesh := next((mesh for mesh in meshes if not mesh.empty), None)):
         return function(arrays)
     if mesh.explicit_axes:
-        # Any operation puts an array on the mesh. Off it, JAX cannot type its batched gradient.
         with jax.sharding.use_abstract_mesh(mesh):
-            arrays = jax.tree.map(
-                lambda x: x[None][0] if jax.typeof(x).sharding.mesh.empty else x, arrays
-            )
+            arrays = jax.tree.map(on_current_mesh, arrays)
         whole = NamedSharding(mesh, PartitionSpec())
         function = jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=whole)
     if not (axes := frozenset().union(*(kind.mat.varying for kind in types))):
