@@ -19,7 +19,7 @@ from jaxmdp._src.model.policy import probabilities_of, read_policy, standardize
 from jaxmdp._src.model.process import check_model, in_default_float
 from jaxmdp._src.support.arrays import default_float, is_integer
 from jaxmdp._src.support.batch import any_in_batch
-from jaxmdp._src.support.checks import ConvergenceError, check_count, has_failed, poison
+from jaxmdp._src.support.checks import MOST_STEPS, ConvergenceError, check_count, has_failed, poison
 from jaxmdp._src.support.entry import entry_point
 from jaxmdp._src.support.types import (
     Flag,
@@ -55,7 +55,7 @@ class Problem:
         needs_actions: bool = False,
     ) -> "Problem":
         check_model(model, needs_actions=needs_actions)
-        horizon = None if horizon is None else check_count(horizon, "horizon")
+        horizon = None if horizon is None else check_count(horizon, "horizon", 0, MOST_STEPS)
         discount = read_gamma(gamma)
         policy, is_timed = read_policy(model, policy, horizon)
         return cls(in_default_float(model), discount, policy, horizon, is_timed)

@@ -26,6 +26,7 @@ from jaxmdp._src.model.process import check_model, in_default_float, split_over
 from jaxmdp._src.support.arrays import default_float, is_staged, is_traced
 from jaxmdp._src.support.batch import any_in_batch
 from jaxmdp._src.support.checks import (
+    MOST_STEPS,
     ConvergenceError,
     check_choice,
     check_count,
@@ -86,7 +87,7 @@ def solve(
     check_model(mdp, needs_actions=True)
     check_choice(method, "method", METHODS)
     if horizon is not None:
-        horizon = check_count(horizon, "horizon")
+        horizon = check_count(horizon, "horizon", 0, MOST_STEPS)
         check_fits(
             "The tables of a solution", (4, horizon, *mdp.kernel.shape), 8, "Use a shorter horizon."
         )

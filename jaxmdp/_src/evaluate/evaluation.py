@@ -22,7 +22,14 @@ from jaxmdp._src.linear.system import Equation
 from jaxmdp._src.model import Model
 from jaxmdp._src.support.arrays import is_integer, max_norm
 from jaxmdp._src.support.batch import any_in_batch
-from jaxmdp._src.support.checks import check_choice, check_count, check_fits, has_failed, poison
+from jaxmdp._src.support.checks import (
+    MOST_STEPS,
+    check_choice,
+    check_count,
+    check_fits,
+    has_failed,
+    poison,
+)
 from jaxmdp._src.support.derivatives import with_derivative
 from jaxmdp._src.support.entry import entry_point
 from jaxmdp._src.support.float64 import in_float64
@@ -89,7 +96,7 @@ def evaluate(
         )
     stopping = Stopping.read(tol, max_steps)
     result, best_bound = _evaluate(
-        problem, stopping, _Settings(method, check_count(history, "history"))
+        problem, stopping, _Settings(method, check_count(history, "history", 0, MOST_STEPS))
     )
     if has_failed(result.values):
         raise stopping.failure(best_bound, result.steps, _STEP_LIMITS[method]) or problem.failure()

@@ -12,7 +12,7 @@ from jaxmdp._src.model.policy import probabilities_of
 from jaxmdp._src.sampling.simulation import draw_states, key_seed, read_key, seeded, stepper
 from jaxmdp._src.support import staging
 from jaxmdp._src.support.arrays import is_integer
-from jaxmdp._src.support.checks import MOST_STEPS, check_count, poison
+from jaxmdp._src.support.checks import check_count, poison
 from jaxmdp._src.support.derivatives import with_derivative
 from jaxmdp._src.support.entry import entry_point
 from jaxmdp._src.support.float64 import in_float64
@@ -64,7 +64,7 @@ def rollout(
         >>> jm.rollout(jax.random.key(0), chain, horizon=3).rewards.tolist()
         [5.0, 0.0, 0.0]
     """
-    problem = Problem.read(model, 0.0, policy, check_count(horizon, "horizon", 0, MOST_STEPS))
+    problem = Problem.read(model, 0.0, policy, check_count(horizon, "horizon"))
     initial, valid = (model.initial, True) if start is None else model.read_start(start, "start")
     path = _rollout(read_key(key), problem, initial, valid)
     problem.verified(path.rewards)
