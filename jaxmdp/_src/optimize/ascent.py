@@ -23,17 +23,18 @@ class Trace(NamedTuple):
     records: PyTree
 
 
-class _Course(NamedTuple):
+class _WarmStart(NamedTuple):
     """The solves of the last two steps, from which the next ones start."""
 
     last: Solved
     before: Solved
 
     def predict(self) -> Solved:
+        """By linear extrapolation."""
         return jax.tree.map(lambda last, before: 2 * last - before, *self)
 
 
-Carry = tuple[Position, _Course]
+Carry = tuple[Position, _WarmStart]
 """All that one step hands to the next, so a run is the same wherever it pauses."""
 
 
@@ -48,14 +49,14 @@ class Ascent:
     @entry_point(static_argnames="steps")
     def run(self, position: Position, steps: int) -> tuple[Position, Trace]:
         (position, _), trace = lax.scan(
-            lambda carry, _: self._step(carry), self.set_out(position), length=steps
+            lambda carry, _: self._step(carry), self.first_carry(position), length=steps
         )
         return position, trace
 
-    def set_out(self, position: Position) -> Carry:
+    def first_carry(self, position: Position) -> Carry:
         zeros = jnp.zeros(self.landscape.mdp.num_states)
         nothing = Solved(zeros, zeros, jnp.zeros(()))
-        return position, _Course(nothing, nothing)
+        return position, _WarmStart(nothing, nothing)
 
     @entry_point(static_argnames="length")
     def advance(self, carry: Carry, length: int, count: Count) -> tuple[Carry, Trace]:
@@ -72,15 +73,15 @@ class Ascent:
         return self._record(jnp.zeros(self.landscape.mdp.kernel.shape))
 
     def _step(self, carry: Carry) -> tuple[Carry, Trace]:
-        position, course = carry
-        point = self.landscape.at(position.params, course.predict())
+        position, warm_start = carry
+        point = self.landscape.at(position.params, warm_start.predict())
         direction = point.advantages if self.follows_advantages else point.gradient
         moved = self.move(self.landscape, position, point.value, point.gradient, direction)
         # L-BFGS divides by changes in the gradient, which underflow once it has arrived.
-        is_spent = ~_is_finite(moved.params) & _is_flat(point)
-        params, state = optax.tree.where(is_spent, position, moved)
+        has_arrived = ~_is_finite(moved.params) & _is_flat(point)
+        params, state = optax.tree.where(has_arrived, position, moved)
         params = poison(params, _is_finite((point.value, point.gradient)))
-        carry = Position(params, state), _Course(point.solved, course.last)
+        carry = Position(params, state), _WarmStart(point.solved, warm_start.last)
         return carry, Trace(point.value, self._record(point.policy))
 
     def _record(self, policy: PerAction) -> PyTree:

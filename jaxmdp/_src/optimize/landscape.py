@@ -125,8 +125,8 @@ def _advantages(
     model, policy = evaluator.model, evaluator.probabilities
     complement = evaluator.discount.complement
     # A slope such as that of ρ log ρ is infinite at 0, where its product with ρ tends to 0.
-    is_moot = ~model.action_mask | (occupancy == 0) & ~jnp.isfinite(rewards)
-    rewards = jnp.where(is_moot, 0, rewards)
+    is_ignored = ~model.action_mask | (occupancy == 0) & ~jnp.isfinite(rewards)
+    rewards = jnp.where(is_ignored, 0, rewards)
     # Taking their mean from the rewards changes no advantage, and keeps the values small. But no
     # more is taken than every state earns, or a penalty in one state would swamp the others.
     expected = average(policy, rewards)

@@ -150,7 +150,7 @@ def optimize_policy(
     ascent = Ascent(landscape, record and snapshot(record, table), move, follows_advantages)
 
     position, trace = _ascend(ascent, position, steps)
-    final_policy, value, occupancy = _arrive(landscape, position.params)
+    final_policy, value, occupancy = _final_point(landscape, position.params)
     outcome = final_policy, position.params, occupancy, trace.records
     if is_traced(value):
         if steps and (optimizer is None or has_primitive(move, "sign")):
@@ -295,7 +295,7 @@ def _ascend(ascent: Ascent, position: Position, steps: int) -> tuple[Position, T
 
     position, _ = in_stages(
         advance,
-        ascent.set_out(position),
+        ascent.first_carry(position),
         description="optimize_policy",
         total=steps,
         most=length,
@@ -306,7 +306,7 @@ def _ascend(ascent: Ascent, position: Position, steps: int) -> tuple[Position, T
 
 
 @entry_point
-def _arrive(landscape: Landscape, params: PyTree) -> tuple[PerAction, Scalar, PerAction]:
+def _final_point(landscape: Landscape, params: PyTree) -> tuple[PerAction, Scalar, PerAction]:
     point = landscape.at(params)
     return point.policy, point.value, point.occupancy
 

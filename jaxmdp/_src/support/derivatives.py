@@ -36,7 +36,7 @@ def _graft_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> t
 
 
 def recomputed[T](function: Callable[..., T]) -> Callable[..., T]:
-    """`function`, run again in reverse mode. Or jax 0.12 keeps a kernel for each step of a loop."""
+    """`function`, run again in reverse mode, so a loop stores no copy of P for each step."""
     return jax.checkpoint(function, prevent_cse=False)
 
 
