@@ -79,7 +79,7 @@ def test_a_batch_of_sparse_models_matches_fractions(either_float):
 
 
 def test_the_optimum_matches_fractions(either_float):
-    for model in map(wild, range(12)):
+    for model in [*map(wild, range(12)), wild(42, 3), wild(53, 20), wild(98, 20), wild(106, 10)]:
         solution = jm.solve_average(jm.MDP(*model))
         gain, _, _, size, _ = exact_with_sizes(*model, exact_best_actions(*model))
         assert_within(solution.gain, gain, either_float * size)

@@ -125,6 +125,15 @@ def test_resting_for_free_can_be_the_optimum(reward, budget):
     assert (result.policy[0].tolist(), result.expected_return, result.costs[0]) == ([1, 0], 0, 0)
 
 
+def test_dead_ends_are_avoided_or_named():
+    arrays = np.eye(2)[[[0, 0, 1], [1, 1, 1]]], [[1, 3, 9], [-np.inf] * 3]
+    costs = [[[0, 1, 0], [1, 1, 1]]]
+    result = solve_constrained(jm.MDP(*arrays, initial=0), 0.5, costs, [0.5])
+    assert_close(result.policy[0], [0.75, 0.25, 0])
+    with pytest.raises(ValueError, match="state 1, from which a dead end"):
+        solve_constrained(jm.MDP(*arrays, initial=1), 0.5, costs, [0.5])
+
+
 def test_a_budget_that_misses_only_by_rounding_is_met(float32):
     result = solve_constrained(jm.MDP(*ONE_STATE), 0.5, [[[0.1, 1]]], [0.2 * (1 - 1e-7)])
     assert_close(result.policy, [[1, 0]], 1e-6)

@@ -119,6 +119,22 @@ def test_a_breakpoint_among_values_of_1e_minus_40():
     assert_close(path.breakpoints, [0.1], 1e-12)
 
 
+def test_step_costs_hide_no_distant_goal(float32):
+    path = jm.discount_path(fork([-1] * 10 + [0], [-1] * 11 + [999], ends=(-1, -1)))
+    assert_close(path.breakpoints, [1e-3], 1e-12)
+
+
+def test_a_huge_penalty_matters_from_a_tiny_gamma():
+    assert_close(jm.discount_path(fork([1, -1e50], [0])).breakpoints, [1e-50], 1e-12)
+
+
+def test_dead_ends_are_avoided():
+    transitions = np.eye(4)[[[1, 2, 3], [1, 1, 1], [2, 2, 2], [3, 3, 3]]]
+    path = jm.discount_path(jm.MDP(transitions, [[9, 1, 0], [-np.inf] * 3, [0] * 3, [1] * 3]))
+    assert_close(path.breakpoints, [0.5], 1e-12)
+    assert path.actions[:, 0].tolist() == [1, 2]
+
+
 @pytest.mark.parametrize("sign", [1, -1])
 @pytest.mark.parametrize("roots", [[0.3, 0.3], [0.7, 0.7], [0], [0, 0, 0], [1], [1, 1]])
 def test_a_touch_is_no_breakpoint(either_float, roots, sign):

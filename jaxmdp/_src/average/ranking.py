@@ -47,7 +47,7 @@ class _Advantages(NamedTuple):
     noise: PerAction
     """How far rounding in the model could move each entry of the table."""
     residual: PerState
-    """The advantage of the policy's own action, where it exceeds its noise. It should be 0."""
+    """What is still to be solved for of the policy's own advantages, which should be 0."""
     rounds: Count
     gain: PerState
     bias: PerState
@@ -106,24 +106,28 @@ class Ranker:
                 lambda pair: limit.gain_and_bias(*pair),
                 (jnp.stack([state.residual, jnp.abs(state.residual)]), signs),
             )
-            mean_noise = jnp.where(is_gain, 0, epsilon * mean_size)
+            mean_noise = epsilon * mean_size
+            values, mean = jnp.where(is_gain, mean, values), jnp.where(is_gain, 0, mean)
+            # The first round also joins values that only the rounding of the model tells apart.
             variation = limit.chain.average(limit.chain.kernel.variation(values))
-            errors = epsilon * (jnp.abs(values) + variation)
-            errors += average(actions, state.noise) + mean_noise + is_first * _SOLVE_ROUNDING * size
-            errors = jnp.where(is_gain, epsilon * mean_size, errors)
-            potential = _equalize(jnp.where(is_gain, mean, values), errors)
-            class_errors = jnp.where(is_gain & limit.classes.recurrent, errors, 0)
+            blur = average(actions, state.noise) + mean_noise + epsilon * variation
+            errors = epsilon * jnp.abs(values) + is_first * (blur + _SOLVE_ROUNDING * size)
+            errors = jnp.where(is_gain, mean_noise, errors)
+            potential = _equalize(values, errors)
 
-            table = (
-                state.table - jnp.where(is_gain, 0, mean)[:, None] + self.kernel.drift(potential)
-            )
-            noise = state.noise + mean_noise[:, None] + self._drift_noise(potential, class_errors)
-            own = average(actions, table)
-            residual = jnp.where(jnp.abs(own) <= average(actions, noise), 0, own)
+            change = self.kernel.drift(potential) - mean[:, None]
+            class_errors = jnp.where(is_gain & limit.classes.recurrent, errors, 0)
+            noise = state.noise + self._drift_noise(potential, class_errors)
+            noise += jnp.where(is_first & ~is_gain, mean_noise, 0)[:, None]
+            residual = jnp.where(is_gain, 0, state.residual) + average(actions, change)
+            # Most of the noise excuses a first residual, and the rest what refinement leaves.
+            own_noise = average(actions, noise)
+            residual = jnp.where(is_first & (jnp.abs(residual) <= own_noise * 7 / 8), 0, residual)
+            residual = jnp.where((jnp.abs(residual) <= own_noise / 8).all(), 0, residual)
             outputs = jax.tree.map(
                 lambda new, old: jnp.where(is_bias, new, old), (mean, values, errors), state[-3:]
             )
-            return _Advantages(table, noise, residual, state.rounds + 1, *outputs)
+            return _Advantages(state.table + change, noise, residual, state.rounds + 1, *outputs)
 
         def is_unfinished(state: _Advantages) -> Flag:
             may_improve = jnp.isfinite(state.residual).all() & (state.rounds < _MOST_ROUNDS)

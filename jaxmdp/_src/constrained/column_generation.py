@@ -16,8 +16,9 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
+from jaxmdp._src.bellman.dead_ends import avoiding_dead_ends
 from jaxmdp._src.bellman.problem import numerical_failure
 from jaxmdp._src.bellman.undiscounted import ending_policy
 from jaxmdp._src.constrained.mixture import Mixer, Mixture, PerCost
@@ -28,7 +29,6 @@ from jaxmdp._src.constrained.pricing import (
     best_total,
     least_size,
     paying,
-    policy_total,
     uncertified,
 )
 from jaxmdp._src.control.solve import solve
@@ -62,39 +62,65 @@ _ending_policy = jax.jit(ending_policy)
 
 @result(policy="S A", costs=None, multipliers=None, occupancy="S A")
 class ConstrainedSolution(NamedTuple):
-    """What `solve_constrained` returns."""
+    """The best policy within budgets on its costs.
+
+    Attributes:
+        policy: (S, A) probabilities. If γ < 1, it is uniform in states that it never visits, over
+            the legal actions that risk no dead end.
+        expected_return: its total reward, from the model's `initial`.
+        costs: (C,) its total of each cost.
+        multipliers: (C,) the return gained for each further unit of a budget, and 0 where that does
+            not bind.
+        occupancy: (S, A), normalised, except at γ = 1, where it is the expected visits.
+    """
 
     policy: PerAction
-    """Uniform over the legal actions in states that it never visits, if γ < 1."""
     expected_return: Scalar
     costs: Float[Array, "C"]
     multipliers: Float[Array, "C"]
-    """The return gained for each further unit of a budget, and 0 where it does not bind."""
     occupancy: PerAction
-    """Normalised, except at γ = 1, where it is the expected visits."""
 
 
 def solve_constrained(mdp: MDP, gamma: Input, costs: Input, budgets: Input) -> ConstrainedSolution:
     """Maximise the expected return, subject to E Σ_t γ^t costs[c, s_t, a_t] ≤ budgets[c].
 
     Both are taken from the model's initial distribution. Costs of terminal states and masked
-    actions are ignored. This calls SciPy, so it cannot run under `jit`, `vmap` or `grad`.
+    actions are ignored. The policy never risks a dead end.
 
-    >>> import jaxmdp as jm
-    >>> best = jm.solve_constrained(jm.MDP([[[1.0]] * 2], [[1, 3]]), 0.5, [[[0, 1]]], [0.5])
-    >>> best.policy.tolist(), float(best.expected_return), best.multipliers.tolist()
-    ([[0.75, 0.25]], 3.0, [2.0])
+    Args:
+        mdp: the model.
+        gamma: the discount factor, in [0, 1].
+        costs: (C, S, A), a table for each constraint.
+        budgets: (C,) limits. One of inf only reports its cost.
+
+    Returns:
+        A `ConstrainedSolution`.
+
+    Raises:
+        TypeError: under `jit`, `vmap` or `grad`, or if the model has no actions.
+        ValueError: if the budgets cannot be met, or a dead end cannot be avoided.
+        ConvergenceError: if the optimum cannot be certified, or at γ = 1 is not finite.
+
+    Example:
+        >>> import jaxmdp as jm
+        >>> best = jm.solve_constrained(jm.MDP([[[1.0]] * 2], [[1, 3]]), 0.5, [[[0, 1]]], [0.5])
+        >>> best.policy.tolist(), float(best.expected_return), best.multipliers.tolist()
+        ([[0.75, 0.25]], 3.0, [2.0])
     """
     check_model(mdp, needs_actions=True)
     if is_traced(mdp, gamma, costs, budgets) or is_staged():
         raise TypeError(
-            "solve_constrained calls SciPy, so it cannot run under jit, vmap or grad. Call it in "
-            "a Python loop. The derivative of its return in the budgets is its multipliers."
+            "solve_constrained cannot run under jit, vmap or grad, because it mixes a varying "
+            "number of policies in exact arithmetic. Call it in a Python loop. The derivative of "
+            "its return in the budgets is its multipliers."
         )
     gamma, rounding = float(read_gamma(gamma).given), float(np.finfo(default_float()).eps)
     costs, budgets = _read_constraints(mdp, costs, budgets)
     if not mdp.is_valid:
         raise numerical_failure(mdp)
+    if mdp.may_have_dead_ends:
+        mdp, safe = _without_dead_ends(mdp)
+        costs = costs * safe
     is_limited = budgets < np.inf
     multipliers = np.zeros(len(budgets))
     with jax.enable_x64(), progress_bar("solve_constrained", unit="policy") as bar:
@@ -102,12 +128,9 @@ def solve_constrained(mdp: MDP, gamma: Input, costs: Input, budgets: Input) -> C
         tables = np.concatenate([np.asarray(mdp.rewards)[None], costs])
         search = _Search(mdp, gamma, tables[np.append(True, is_limited)], budgets[is_limited], bar)
         search.meet_budgets(max(4 * rounding, _NEGLIGIBLE), np.flatnonzero(is_limited))
-        policy, achieved, multipliers[is_limited] = search.maximize()
+        policy, multipliers[is_limited] = search.maximize()
         visits = _visits(mdp, gamma, policy, tables)
-        totals = np.zeros(len(tables))
-        totals[np.append(True, is_limited)] = achieved
-        for c in np.flatnonzero(~is_limited):
-            totals[1 + c] = policy_total(mdp, gamma, policy, costs[c])
+    totals = np.tensordot(tables, visits)
     mass = visits if gamma == 1 else (1 - gamma) * visits
     return ConstrainedSolution(*to_device((policy, totals[0], totals[1:], multipliers, mass)))
 
@@ -133,6 +156,21 @@ def _read_constraints(
         lambda c: f"budgets[{c}] is {budgets[c]}. It must be a number, or inf for no limit.",
     )
     return costs, budgets
+
+
+def _without_dead_ends(mdp: MDP) -> tuple[MDP, Bool[np.ndarray, "S A"]]:
+    """The model with its risky actions masked, and the safe ones. Doomed states then pay 0."""
+    doomed, safe = map(np.asarray, avoiding_dead_ends(mdp.kernel, mdp.action_mask, mdp.dead_ends))
+    require(
+        ~doomed | (np.asarray(mdp.initial) == 0),
+        lambda s: (
+            f"Every policy returns -inf: it may start in {mdp.labels.state(s)}, from which a dead "
+            "end cannot be avoided. Give the model an initial that leaves such states out."
+        ),
+    )
+    legal, parts = np.where(doomed[:, None], mdp.parts.legal, safe), mdp.parts
+    parts = parts._replace(legal=to_device(legal), dead_ends=0 * parts.dead_ends)
+    return paying(mdp.of(parts, mdp.labels), np.asarray(parts.rewards) * safe), safe
 
 
 def _visits(mdp: MDP, gamma: float, policy: Input, tables: _Tables) -> Table:
@@ -175,8 +213,8 @@ class _Search:
         self.budgets = np.maximum(self.budgets, spent)
         self._approach(self.budgets)
 
-    def maximize(self) -> tuple[Table, _Totals, PerCost]:
-        """The optimal policy, its totals and the multipliers."""
+    def maximize(self) -> tuple[Table, PerCost]:
+        """The optimal policy and the multipliers."""
         (weights, prices), bound = self._generate(1, self.mixer.highest_return)
         ceiling = bound + prices @ self.budgets
         # A negligible share would keep a policy from resting, but one of a huge total is needed.
@@ -186,12 +224,12 @@ class _Search:
             visits = np.array([self._visits_of(column.actions)[0] for column in used])
             mixed = np.tensordot(shares[shares > 0], visits, 1)
             policy = self._policy_of(mixed)
-            totals = np.array([policy_total(self.mdp, self.gamma, policy, t) for t in self.tables])
+            totals = np.tensordot(self.tables, _visits(self.mdp, self.gamma, policy, self.tables))
             slack = np.tensordot(abs(self.tables), mixed) * self._agreement(used)
             gap, excess = ceiling - totals[0], totals[1:] - self.budgets
             is_optimal = gap <= slack[0] + _NEGLIGIBLE / _AGREEMENT * prices @ slack[1:]
             if is_optimal and (excess <= slack[1:]).all():
-                return policy, totals, prices
+                return policy, prices
         if self.gamma == 1 and any(
             map(partial(self._may_rest_in, mixed), used, visits, strict=False)
         ):

@@ -9,7 +9,6 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from jaxmdp._src.control.solve import solve
-from jaxmdp._src.evaluate.values import values
 from jaxmdp._src.model import MDP
 from jaxmdp._src.support.arrays import to_device
 from jaxmdp._src.support.checks import ConvergenceError
@@ -43,20 +42,6 @@ def best_total(mdp: MDP, gamma: float, rewards: Table) -> tuple[Choices, float]:
         # Advantages have the same optimal policies as the rewards, without their scale.
         left = np.maximum(gains, -_WIDEST * largest / max(1 - gamma, 1 / _WIDEST)) * legal
     raise uncertified("the best policy at the budgets' prices is lost in rounding")
-
-
-def policy_total(mdp: MDP, gamma: float, policy: Table, rewards: Table) -> float:
-    """The expected total of `rewards` from the start."""
-    estimate, left = np.zeros(mdp.num_states), np.where(policy > 0, rewards, 0)
-    for _ in range(_MOST_ROUNDS):
-        estimate = estimate + np.asarray(values(paying(mdp, left), gamma, policy))
-        gains, noise = (
-            (policy * x).sum(axis=1) for x in _advantages(mdp, gamma, rewards, estimate)
-        )
-        if (abs(gains) <= noise).all():
-            return float(np.asarray(mdp.initial) @ estimate)
-        left = np.where(abs(gains) > noise, gains, 0)[:, None] * (policy > 0)
-    raise uncertified("the totals of the policy are lost in rounding")
 
 
 def uncertified(reason: str) -> ConvergenceError:

@@ -13,6 +13,7 @@ from scipy.sparse.csgraph import connected_components
 from scipy.special import expit
 
 _ALMOST_NO_LEAK = 1e-120
+"""A chance of stopping that makes every count of visits finite, and hardly moves their ratios."""
 _VALUE_ROUNDING = 1e-13
 
 
@@ -29,6 +30,9 @@ class Curves:
 
     V grows like 1 / (1 − γ) and A need not, so V is split at the first visit to an anchor, one
     state in each recurrent class: V = (rewards until then) + (discounted arrival) · V(anchor).
+
+    At a low γ, a step cost that both actions pay would hide a distant goal. So A is also summed by
+    parts, from the changes d = Pr − r in the reward: A = Δr + γ (ΔP r + γ ΔP V_d) / (1 − γ).
     """
 
     def __init__(
@@ -44,6 +48,13 @@ class Curves:
             table.reshape(rewards.size, -1) for table in _compare(transitions, self.chain[:, None])
         )
         self.extra_rewards, self.reward_sizes = map(np.ravel, _compare(rewards, self.paid[:, None]))
+        # Here and below, a last axis of 2 holds a sum and the total size of its terms.
+        steps = np.stack(_compare(self.paid, self.paid[:, None]), axis=-1)
+        self.changes = (self.chain[:, None] @ steps)[:, 0]
+        # ΔP sums to 0, so rewards may be measured from that of the likeliest next state.
+        steps, shape = steps[self.chain.argmax(axis=1)], transitions.shape
+        self.next_rewards = self.extra_moves.reshape(shape) @ steps[..., :1]
+        self.next_sizes = self.move_sizes.reshape(shape) @ steps[..., 1:]
 
     def at(self, logits: Float[np.ndarray, "N"]) -> Samples:
         gamma, complement = expit(logits)[:, None, None], expit(-logits)[:, None, None]
@@ -55,23 +66,31 @@ class Curves:
             _visits(moves * np.outer(is_free, is_free), np.where(is_free[:, None], leaks, 1))
             * is_free[:, None]
         )
-        anchors = np.eye(len(is_free))[self.is_anchor]
+        anchors = np.flatnonzero(self.is_anchor)[:, None] == np.arange(len(is_free))
         arrivals = visits @ inward + anchors.T
         cycles = moves[:, self.is_anchor] @ visits + anchors
         occupancies = cycles / cycles.sum(axis=2, keepdims=True)
 
-        # The second column repeats each sum on magnitudes, which gives the scales.
-        paid = np.stack([self.paid, np.abs(self.paid)], axis=1)
+        paid = np.column_stack([self.paid, np.abs(self.paid), self.changes])
         early, rates = visits @ paid, occupancies @ paid
         shifts, shift_sizes = self._shifts(arrivals / complement, visits.sum(axis=2, keepdims=True))
-        later = self.extra_moves @ early[..., :1] + shifts @ rates[..., :1]
-        later_sizes = self.move_sizes @ early[..., 1:] + shift_sizes @ rates[..., 1:]
+        later = gamma * (self.extra_moves @ early[..., ::2] + shifts @ rates[..., ::2])
+        sizes = gamma * (self.move_sizes @ early[..., 1::2] + shift_sizes @ rates[..., 1::2])
+        odds = (gamma / complement)[..., 0]
+        by_parts = odds * (self.next_rewards.ravel() + later[..., 1])
+        by_parts_size = odds * (self.next_sizes.ravel() + sizes[..., 1])
+        advantages, scales = _blend(later[..., 0], sizes[..., 0], by_parts, by_parts_size)
+
         values = early[..., :1] + arrivals @ rates[..., :1] / complement
         members = gamma.ravel(), values[..., 0], visits, shifts, occupancies
+        sensitivities = np.stack(list(map(self._sensitivities, *members, strict=True)))
+        # An error in every probability changes the weight of a path in proportion to its length.
+        length = len(is_free) / complement[..., 0]
+        sensitivities = length * np.minimum(sensitivities / length, by_parts_size)
         return Samples(
-            self.extra_rewards + (gamma * later)[..., 0],
-            np.abs(self.extra_rewards) + (gamma * later_sizes)[..., 0],
-            np.stack(list(map(self._sensitivities, *members, strict=False))),
+            self.extra_rewards + advantages,
+            np.abs(self.extra_rewards) + scales,
+            self.reward_sizes + sensitivities,
         )
 
     def _shifts(
@@ -84,10 +103,8 @@ class Curves:
         is_main = np.arange(sizes.shape[2]) == sizes[-1].argmax(axis=1)[:, None]
         rest = -self.extra_moves @ delays - (shifts * ~is_main).sum(axis=2, keepdims=True)
         rest_size = self.move_sizes @ delays + (sizes * ~is_main).sum(axis=2, keepdims=True)
-        total = sizes + rest_size + np.finfo(float).tiny
-        # A blend favours the more accurate form, like a choice, and keeps the sizes smooth.
-        own, other = np.where(is_main, rest_size / total, 1), is_main * (sizes / total)
-        return own * shifts + other * rest, own * sizes + other * rest_size
+        blended, blended_sizes = _blend(shifts, sizes, rest, rest_size)
+        return np.where(is_main, blended, shifts), np.where(is_main, blended_sizes, sizes)
 
     def _sensitivities(
         self,
@@ -103,7 +120,19 @@ class Curves:
         each_step = np.abs(self.paid) + (self.chain * gaps).sum(axis=1)
         first_step = self.move_sizes.reshape(len(values), -1, len(values)) @ gaps[..., None]
         extra_visits = self.extra_moves @ visits + shifts @ occupancies
-        return self.reward_sizes + first_step.ravel() + gamma * np.abs(extra_visits) @ each_step
+        return first_step.ravel() + gamma * np.abs(extra_visits) @ each_step
+
+
+def _blend(
+    first: np.ndarray, first_size: np.ndarray, second: np.ndarray, second_size: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """One number from two formulas, favouring that with the smaller terms, and its terms' size.
+
+    Unlike a choice between them, this is smooth in γ, so that a polynomial can still match it.
+    """
+    total = first_size + second_size + np.finfo(float).tiny
+    weight, other_weight = second_size / total, first_size / total
+    return weight * first + other_weight * second, weight * first_size + other_weight * second_size
 
 
 def _compare(other: np.ndarray, own: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -126,7 +155,9 @@ def _visits(
 ) -> Float[np.ndarray, "*N S S"]:
     """(I − moves)⁻¹, given what each row lacks of 1.
 
-    Block elimination that never subtracts, so that even an entry of 1e-200 has all its digits.
+    Block elimination that never subtracts, as in the algorithm of Grassmann, Taksar and Heyman, so
+    that even an entry of 1e-200 has all its digits. It is in NumPy, where a new size or batch costs
+    no compilation.
     """
     if moves.shape[-1] == 1:
         return 1 / leaks

@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 from scipy.special import expit
 
+from jaxmdp._src.bellman.dead_ends import avoiding_dead_ends
 from jaxmdp._src.bellman.problem import numerical_failure
 from jaxmdp._src.discount_path.advantage_curves import Curves
 from jaxmdp._src.discount_path.panel import Panel
@@ -25,7 +26,7 @@ MAX_ENTRIES = 2**22
 """Of the dense transitions, S·A·S."""
 
 _FIRST_LOGIT, _LAST_LOGIT = -70.0, 230.0
-"""γ from 1e-30 to 1 − 1e-99."""
+"""γ runs from 1e-30, or lower if two rewards are very close, to 1 − 1e-99."""
 _NARROWEST, _WIDEST = 2.0**-10, 32.0
 """The widths of a panel, in logits."""
 _SWITCHES_PER_PAIR = 100
@@ -34,12 +35,16 @@ _SWITCHES_PER_PAIR = 100
 
 @result(breakpoints=None, policies="S A", actions="S")
 class DiscountPath(NamedTuple):
-    """Policy k is optimal from breakpoint k − 1, or 0, up to breakpoint k, or 1."""
+    """Policy k is optimal from breakpoint k − 1, or 0, up to breakpoint k, or 1.
+
+    Attributes:
+        breakpoints: (K,) increasing gammas. Always NumPy float64, to hold those close to 1.
+        policies: (K + 1, S, A) one-hot probabilities. The last policy is Blackwell optimal.
+        actions: (K + 1, S) the same policies as integers.
+    """
 
     breakpoints: Float[np.ndarray, "K"]
-    """Increasing. A NumPy float64 array in any mode, as float32 cannot hold those close to 1."""
     policies: Float[Array, "K+1 S A"]
-    """One-hot. The last is Blackwell optimal."""
     actions: Int[Array, "K+1 S"]
 
 
@@ -55,18 +60,28 @@ class _Piece(NamedTuple):
 def discount_path(mdp: MDP, *, tol: float | None = None) -> DiscountPath:
     """Every γ in (0, 1) at which the optimal policy changes, and the policy on each interval.
 
-    A breakpoint is a root of an advantage, and is reported only if no one policy is optimal on
-    both sides of it. This forms dense matrices, for at most 512 states, and cannot be traced.
+    A breakpoint is a root of an advantage Q(s, a) − V(s), and is reported only if no one policy is
+    optimal on both sides of it. No policy risks a dead end where that can be avoided.
 
     Args:
+        mdp: a model of at most 512 states and 2²² entries of P, which is formed densely.
         tol: the relative error of the model's rewards and probabilities. Actions that such errors
             could make equal count as tied. The default is the rounding of JAX's float.
 
-    >>> import jaxmdp as jm
-    >>> transitions = [[[0.5, 0.5], [0, 1]], [[0, 1], [0, 1]]]
-    >>> path = jm.discount_path(jm.MDP(transitions, [[5, 10], [-1, -1]]))
-    >>> path.breakpoints.round(9).tolist(), path.actions.tolist()  # 10 / 11
-    ([0.909090909], [[1, 0], [0, 0]])
+    Returns:
+        A `DiscountPath`.
+
+    Raises:
+        TypeError: under `jit`, `vmap` or `grad`, or if the model has no actions.
+        ValueError: if the model is too large, or `tol` is not in [0, 1).
+        ConvergenceError: if rounding hides which action is best.
+
+    Example:
+        >>> import jaxmdp as jm
+        >>> transitions = [[[0.5, 0.5], [0, 1]], [[0, 1], [0, 1]]]
+        >>> path = jm.discount_path(jm.MDP(transitions, [[5, 10], [-1, -1]]))
+        >>> path.breakpoints.round(9).tolist(), path.actions.tolist()  # 10 / 11
+        ([0.909090909], [[1, 0], [0, 0]])
     """
     check_model(mdp, needs_actions=True)
     if is_traced(mdp, tol):
@@ -81,8 +96,12 @@ def discount_path(mdp: MDP, *, tol: float | None = None) -> DiscountPath:
             raise numerical_failure(mdp)
         model = in_default_float(mdp)
         legal, transitions = np.asarray(model.action_mask), np.array(_as_dense(model.kernel), float)
+        if mdp.may_have_dead_ends:
+            doomed, safe = avoiding_dead_ends(model.kernel, model.action_mask, model.dead_ends)
+            # In a doomed state all actions are equally bad, so it is left only its first.
+            legal = np.where(doomed[:, None], legal & (legal.cumsum(axis=1) == 1), safe)
     transitions /= transitions.sum(axis=2, keepdims=True)
-    rewards = np.asarray(model.rewards, float)
+    rewards = np.where(legal, np.asarray(model.parts.rewards, float), 0)
     # Scaling by a power of two moves no breakpoint, and keeps every sum far from overflow.
     rewards = np.ldexp(rewards, -np.frexp(np.abs(rewards).max())[1])
 
@@ -92,7 +111,7 @@ def discount_path(mdp: MDP, *, tol: float | None = None) -> DiscountPath:
     # Of several breakpoints that round to one float, the last gives the policy beyond it.
     has_room = starts < np.r_[starts[1:], 1]
     actions = np.stack([piece.actions for piece in pieces])[has_room].astype(np.int32)
-    policies = np.eye(mdp.num_actions)[actions]
+    policies = (actions[..., None] == np.arange(mdp.num_actions)).astype(default_float())
     return DiscountPath(starts[has_room][1:], *to_device((policies, actions)))
 
 
@@ -130,7 +149,9 @@ def _follow(
     tol: float,
 ) -> Iterator[_Piece]:
     """Raise γ a panel at a time, and improve the policy wherever an advantage turns positive."""
-    logit, width = _FIRST_LOGIT, _WIDEST
+    # The future can outweigh a difference in rewards only once γ is about as large as that.
+    closest = np.diff(np.unique(rewards)).min(initial=1)
+    logit, width = min(_FIRST_LOGIT, np.log(closest) + _FIRST_LOGIT / 2), _WIDEST
     piece = _Piece(logit, np.where(legal, rewards, -np.inf).argmax(axis=1), legal)
     with progress_bar("discount_path", unit="switch") as bar:
         for _ in range(_SWITCHES_PER_PAIR * legal.size):
@@ -151,7 +172,7 @@ def _follow(
             piece = _Piece(switch.root, actions, legal)
             bar.set_postfix_str(f"gamma {expit(logit):.6g}", refresh=False)
             bar.update()
-    raise _lost(logit)
+    raise _unresolved(logit)
 
 
 def _fit(curves: Curves, legal: Bool[np.ndarray, "S A"], start: float, width: float) -> Panel:
@@ -160,10 +181,10 @@ def _fit(curves: Curves, legal: Bool[np.ndarray, "S A"], start: float, width: fl
         if (panel := Panel(curves, legal.ravel(), start, width)).is_accurate:
             return panel
         width /= 2
-    raise _lost(start)
+    raise _unresolved(start)
 
 
-def _lost(logit: float) -> ConvergenceError:
+def _unresolved(logit: float) -> ConvergenceError:
     return ConvergenceError(
         f"discount_path could not tell the actions apart from rounding near gamma = "
         f"{expit(logit):.17g}. Look for rewards or probabilities of vastly different sizes, or "
