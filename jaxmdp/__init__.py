@@ -1,6 +1,7 @@
 """A differentiable solver for finite Markov reward and decision processes, on JAX."""
 
 from jaxmdp import examples, objectives, plot
+from jaxmdp import pickles as pickles
 from jaxmdp._src.average.long_run import AverageReward, average_reward, stationary_distribution
 from jaxmdp._src.average.optimal_gain import AverageSolution, solve_average
 from jaxmdp._src.constrained.column_generation import ConstrainedSolution, solve_constrained

@@ -15,7 +15,7 @@ from jaxmdp._src.kernels import Split, Step, Storage
 from jaxmdp._src.model import sources
 from jaxmdp._src.model.alignment import aligned, check_one_order
 from jaxmdp._src.model.editing import ARRAYS, edit
-from jaxmdp._src.model.labels import Labels
+from jaxmdp._src.model.labels import Labels, plain
 from jaxmdp._src.model.parts import Parts, Reader, read_distribution
 from jaxmdp._src.model.transitions import (
     Sparse,
@@ -316,7 +316,7 @@ class MDP(Model):
         MDP(2 states, 2 actions, sparse of width 2, 1 masked; rewards [[5, 10], [-1, 0]])
         """
         if options.get("state_labels") is not None:
-            options["state_labels"] = tuple(options["state_labels"])
+            options["state_labels"] = tuple(map(plain, options["state_labels"]))
         labels = Labels(options.get("state_labels"))
         rows = {"states": states, "actions": actions, "rewards": rewards}
         check_one_order(labels, rows | {"transitions": transitions})
