@@ -76,6 +76,8 @@ class _FirstParts:
 
 def _register() -> None:
     for home, classes in _FIRST_HOMES.items():
+        package = f"jaxmdp.{home.partition('.')[0]}"
+        sys.modules.setdefault(package, ModuleType(package))
         module = sys.modules[f"jaxmdp.{home}"] = ModuleType(f"jaxmdp.{home}")
         for cls in classes:
             setattr(module, cls.__name__, _FirstParts if cls is Parts else cls)

@@ -47,15 +47,24 @@ def to_frame(
     `DiscountPath` is indexed by its intervals of γ.
 
     Args:
+        model: the model that gave `result`.
         result: an array, a named tuple such as a `Solution` or a `Rollout`, or a dict of arrays.
         gammas: those of the sweep that gave `result`.
         axes: names for the axes before the state's, such as ["time"]. A shape that can be read
             two ways is refused without them; [] says that there are none.
 
-    >>> import jaxmdp as jm
-    >>> forest = jm.examples.forest()
-    >>> to_frame(forest, forest.rewards).loc[2].to_dict()
-    {'wait': 4.0, 'cut': 2.0}
+    Returns:
+        A pandas frame that owns its data.
+
+    Raises:
+        ValueError: if the result does not fit the model, or its shape can be read two ways.
+        ModuleNotFoundError: without the `pandas` extra.
+
+    Example:
+        >>> import jaxmdp as jm
+        >>> forest = jm.examples.forest()
+        >>> to_frame(forest, forest.rewards).loc[2].to_dict()
+        {'wait': 4.0, 'cut': 2.0}
     """
     pd = need("pandas", "pandas")
     check_model(model)

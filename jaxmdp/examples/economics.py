@@ -27,6 +27,19 @@ def bus_engine(
 
     The state is a mileage bin, which rises by j with probability `increments[j]`. Keeping the
     engine costs 0.001 · `maintenance_cost` a bin. Replacing it resets the mileage.
+
+    Args:
+        replacement_cost: the price of a new engine.
+        maintenance_cost: the slope of the running cost, in thousandths for each bin.
+        increments: the chances of advancing 0, 1, 2, ... bins.
+        num_states: the number of mileage bins.
+
+    Returns:
+        A sparse model that is differentiable in the first three arguments.
+
+    Example:
+        >>> bus_engine().action_labels
+        ('keep', 'replace')
     """
     mileage = np.arange(check_count(num_states, "num_states", 1))
     chances = as_floats(increments, "increments")
@@ -56,8 +69,20 @@ def inventory(
     is Gamma(4, 1) rounded to a whole number; what is not met is lost, and the oldest stock expires.
 
     Args:
+        life: how many periods a unit keeps.
+        lead: how many periods an order takes.
         issuing: "lifo" sells the freshest stock first, and "fifo" the oldest.
         costs: for each unit ordered, short, expired and held. The model is differentiable in them.
+        max_order: the largest order.
+        max_demand: demand above this counts as this.
+        tabulate: as in `MDP.from_function`.
+
+    Returns:
+        A model with (`max_order` + 1) ^ (`life` + `lead` − 1) states, which starts empty.
+
+    Example:
+        >>> inventory(max_order=2, max_demand=5).num_states
+        9
     """
     check_choice(issuing, "issuing", ("lifo", "fifo"))
     life, lead = check_count(life, "life", 1), check_count(lead, "lead", 1)

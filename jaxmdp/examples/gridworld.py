@@ -32,11 +32,17 @@ def gridworld(
         terminal: the characters that end an episode.
         slip: the chance of moving sideways instead, split evenly between the two sides.
         step_reward: paid on every move. A move into a wall or off the grid stays put.
+        sparse: whether to store a table of successors, or else a full array.
 
-    The actions are up, right, down and left.
+    Returns:
+        A model whose actions are up, right, down and left.
 
-    >>> gridworld(["S.#", "..G"]).state_labels
-    ((0, 0), (0, 1), (1, 0), (1, 1), (1, 2))
+    Raises:
+        ValueError: for rows of different lengths, an unknown character, or no open cell.
+
+    Example:
+        >>> gridworld(["S.#", "..G"]).state_labels
+        ((0, 0), (0, 1), (1, 0), (1, 1), (1, 2))
     """
     rewards = {"G": 1.0, "X": -1.0} if rewards is None else rewards
     if not 0 <= slip <= 1:

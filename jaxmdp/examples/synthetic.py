@@ -12,6 +12,20 @@ def garnet(
     """A random model that mixes fast: `branching` distinct successors for each state and action.
 
     Probabilities are uniform on the simplex, and rewards uniform on [0, 1).
+
+    Args:
+        num_states: S.
+        num_actions: A.
+        branching: the number of successors, at most S.
+        seed: for NumPy's generator. It gives the same model, sparse or dense.
+        sparse: whether to store a table of successors, or else a full array.
+
+    Returns:
+        The model.
+
+    Example:
+        >>> garnet(10, 2, 3, sparse=True).transitions.next_states.shape
+        (10, 2, 3)
     """
     shape = check_count(num_states, "num_states", 1), check_count(num_actions, "num_actions", 1)
     if check_count(branching, "branching", 1) > num_states:
@@ -40,6 +54,17 @@ def exploration_chain(num_states: int = 20, num_actions: int = 4) -> MDP:
 
     From state 0, action 0 steps forward and every other action steps back. Only action 0 in the
     last state pays, with 1, and it stays there.
+
+    Args:
+        num_states: the length of the chain, at least 2.
+        num_actions: at least 2. Each one more makes a random walk less likely to reach the end.
+
+    Returns:
+        A sparse, deterministic model.
+
+    Example:
+        >>> exploration_chain(3, 2).rewards.tolist()
+        [[0.0, 0.0], [0.0, 0.0], [1.0, 0.0]]
     """
     states = np.arange(check_count(num_states, "num_states", 2))
     next_states = np.tile(

@@ -7,14 +7,30 @@ from jaxmdp._src.support.checks import check_count
 
 
 def mars_rover() -> MRP:
-    """The seven-state random walk of Stanford's CS234, which pays 1 and 10 at its two ends."""
+    """The seven-state random walk of Stanford's CS234, which pays 1 and 10 at its two ends.
+
+    Returns:
+        A dense MRP.
+
+    Example:
+        >>> mars_rover()
+        MRP(7 states, dense; rewards [1, 0, 0, 0, 0, 0, 10])
+    """
     transitions = 0.4 * (np.eye(7, k=1) + np.eye(7, k=-1))
     transitions += np.diag(1 - transitions.sum(axis=1))
     return MRP(transitions, [1, 0, 0, 0, 0, 0, 10])
 
 
 def hands_on_mrp() -> MRP:
-    """The six-state reward process in chapter 3 of Hands-on Reinforcement Learning."""
+    """The six-state reward process in chapter 3 of Hands-on Reinforcement Learning.
+
+    Returns:
+        A dense MRP whose last state is terminal.
+
+    Example:
+        >>> hands_on_mrp()
+        MRP(6 states, dense, 1 terminal; rewards [-1, -2, -2, 10, 1, 0])
+    """
     transitions = np.zeros((6, 6))
     transitions[0, [0, 1]] = 0.9, 0.1
     transitions[1, [0, 2]] = 0.5, 0.5
@@ -25,7 +41,15 @@ def hands_on_mrp() -> MRP:
 
 
 def hands_on_mdp() -> MDP:
-    """The five-state decision process in chapter 3 of Hands-on Reinforcement Learning."""
+    """The five-state decision process in chapter 3 of Hands-on Reinforcement Learning.
+
+    Returns:
+        A dense MDP with two actions, whose last state is terminal.
+
+    Example:
+        >>> hands_on_mdp().rewards[3].tolist()
+        [10.0, 1.0]
+    """
     transitions = np.eye(5)[[[0, 1], [0, 2], [3, 4], [4, 4], [4, 4]]]
     transitions[3, 1] = 0, 0.2, 0.4, 0.4, 0
     return MDP(transitions, [[-1, 0], [-1, -2], [-2, 0], [10, 1], [0, 0]], terminal=[4])
@@ -38,6 +62,19 @@ def forest(
 
     Cutting pays 1, except at the first age. At the last age the two actions pay `wait_reward` and
     `cut_reward`.
+
+    Args:
+        num_states: the number of ages, at least 2.
+        wait_reward: for waiting at the last age.
+        cut_reward: for cutting at the last age.
+        fire: the chance of a fire while waiting.
+
+    Returns:
+        A sparse model with the actions "wait" and "cut".
+
+    Example:
+        >>> forest().rewards.tolist()
+        [[0.0, 0.0], [0.0, 1.0], [4.0, 2.0]]
     """
     ages = np.arange(check_count(num_states, "num_states", 2))
     next_states = np.zeros((num_states, 2, 2), int)

@@ -48,11 +48,20 @@ def from_gymnasium(env: Any, *, initial: Input = None) -> MDP:
     The environment's limit on steps is the model's `time_limit`: pass it on as `horizon`.
 
     Args:
+        env: one environment with `Discrete` spaces, as `gymnasium.make` returns it.
         initial: a state or a distribution, in place of the environment's `initial_state_distrib`.
 
-    >>> import gymnasium
-    >>> from_gymnasium(gymnasium.make("FrozenLake-v1")).terminal.nonzero()[0].tolist()
-    [5, 7, 11, 12, 15]
+    Returns:
+        A sparse model.
+
+    Raises:
+        ValueError: if there is no table or start, or a wrapper or subclass may not play the table.
+        ModuleNotFoundError: without the `gymnasium` extra.
+
+    Example:
+        >>> import gymnasium
+        >>> from_gymnasium(gymnasium.make("FrozenLake-v1")).terminal.nonzero()[0].tolist()
+        [5, 7, 11, 12, 15]
     """
     gymnasium = need("gymnasium", "gymnasium")
     if not isinstance(env, gymnasium.Env):

@@ -35,22 +35,35 @@ def from_table(
     and action that is not listed is masked.
 
     Args:
+        state: the label of each row's state.
+        action: the label of its action.
+        next_state: the label of the state that it leads to.
+        probability: P(next_state | state, action).
+        reward: what that transition pays.
         initial: a state's label, or a dict or Series from labels to probabilities. By default,
             uniform over the states that are not terminal.
         terminal: a state's label, several, or a dict from labels to booleans. Only these states
             may have no rows of their own.
         time_limit: kept for the caller to pass as `horizon`.
 
-    >>> mdp = from_table(
-    ...     state=["new", "new", "new"],
-    ...     action=["use", "use", "sell"],
-    ...     next_state=["new", "gone", "gone"],
-    ...     probability=[0.75, 0.25, 1],
-    ...     reward=[4, 0, 10],
-    ...     terminal="gone",
-    ... )
-    >>> mdp.state_labels, mdp.action_labels, mdp.rewards.tolist()
-    (('gone', 'new'), ('sell', 'use'), [[0.0, 0.0], [10.0, 3.0]])
+    Returns:
+        The model, with its `state_labels` and `action_labels`.
+
+    Raises:
+        ValueError: naming the row or label, for an empty cell, probabilities that do not sum to 1,
+            a state with no rows, or labels that differ only in spaces, type or case.
+
+    Example:
+        >>> mdp = from_table(
+        ...     state=["new", "new", "new"],
+        ...     action=["use", "use", "sell"],
+        ...     next_state=["new", "gone", "gone"],
+        ...     probability=[0.75, 0.25, 1],
+        ...     reward=[4, 0, 10],
+        ...     terminal="gone",
+        ... )
+        >>> mdp.state_labels, mdp.action_labels, mdp.rewards.tolist()
+        (('gone', 'new'), ('sell', 'use'), [[0.0, 0.0], [10.0, 3.0]])
     """
     columns = Columns.read(
         state=state, action=action, next_state=next_state, probability=probability, reward=reward

@@ -1,7 +1,8 @@
 """Transitions held as a full array."""
 
 from collections.abc import Callable
-from typing import ClassVar
+from functools import cached_property
+from typing import Any, ClassVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -22,7 +23,7 @@ from jaxmdp._src.kernels.kernel import (
 from jaxmdp._src.kernels.storage import Storage
 from jaxmdp._src.support.arrays import divide_rows, is_integer, matmul, namespace, sum_rows, take
 from jaxmdp._src.support.derivatives import with_derivative
-from jaxmdp._src.support.probabilities import clean_probabilities
+from jaxmdp._src.support.probabilities import clean_probabilities, is_clean
 from jaxmdp._src.support.types import (
     ActionMask,
     Actions,
@@ -103,14 +104,22 @@ class Dense(Enumerated, Storage):
         return kernel, jnp.zeros(self.shape[0], jnp.int32)
 
     def audit(self) -> tuple[PerAction, ActionMask]:
-        return self.probabilities.sum(axis=-1), self.probabilities.min(axis=-1) >= 0
+        sound: Any = (
+            np.ones(self.shape, bool) if self._is_clean else self.probabilities.min(-1) >= 0
+        )
+        return self.probabilities.sum(axis=-1), sound
+
+    @cached_property
+    def _is_clean(self) -> bool:
+        return is_clean(self.probabilities)
 
     def describe(self) -> str:
         return "dense"
 
     def cleaned(self) -> Dense:
-        probabilities = clean_probabilities(self.probabilities, self.width)
-        return self if probabilities is self.probabilities else Dense(probabilities)
+        if self._is_clean:
+            return self
+        return Dense(clean_probabilities(self.probabilities, self.width))
 
     def row_lengths(self) -> Int[Array, "S A"]:
         return (self.probabilities != 0).sum(axis=-1)

@@ -22,7 +22,7 @@ from jaxmdp._src.kernels.kernel import (
 )
 from jaxmdp._src.kernels.storage import Storage
 from jaxmdp._src.support.arrays import divide_rows, namespace, sum_rows, take
-from jaxmdp._src.support.probabilities import clean_probabilities
+from jaxmdp._src.support.probabilities import clean_probabilities, is_clean
 from jaxmdp._src.support.types import ActionMask, Actions, Matrix, PerAction, PerState, pytree
 
 Payoffs = tuple[Float[Array, "S A K"], Float[Array, "E"] | None]
@@ -146,7 +146,13 @@ class Table(Enumerated, Storage):
             unknown = (part.next_states < 0) | (part.next_states >= limit)
             return ~(part.probabilities >= 0) | (unknown & (part.probabilities != 0))
 
-        totals, sound = sum_rows(self.probabilities), sum_rows(faults(self)) == 0
+        # Three reductions clear most concrete tables sooner than a test of each entry.
+        is_plain = namespace(self) is np and (
+            self.probabilities.min() >= 0
+            and 0 <= self.next_states.min() <= self.next_states.max() < limit
+        )
+        sound: Any = np.ones(self.shape, bool) if is_plain else sum_rows(faults(self)) == 0
+        totals = sum_rows(self.probabilities)
         if (extra := self.overflow) is None:
             return totals, sound
         extra_faults = self._sum_overflow(faults(extra).astype(totals.dtype))
@@ -159,9 +165,9 @@ class Table(Enumerated, Storage):
 
     def cleaned(self) -> Table:
         def clean(part: Any) -> Any:
-            probabilities = clean_probabilities(part.probabilities, self.width)
-            is_same = probabilities is part.probabilities
-            return part if is_same else replace(part, probabilities=probabilities)
+            if is_clean(part.probabilities):
+                return part
+            return replace(part, probabilities=clean_probabilities(part.probabilities, self.width))
 
         table, extra = clean(self), self.overflow and clean(self.overflow)
         return table if extra is self.overflow else replace(table, overflow=extra)

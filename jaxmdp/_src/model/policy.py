@@ -195,10 +195,21 @@ def even_over(legal: ActionMask) -> PerAction:
 def softmax_policy(mdp: MDP, logits: Input) -> PerAction:
     """π(a | s) ∝ exp(logits[s, a]) over the legal actions. Masked logits have no effect.
 
-    >>> import jaxmdp as jm
-    >>> mdp = jm.MDP([[[1.0]] * 3], [0], action_mask=[[True, True, False]])
-    >>> jm.softmax_policy(mdp, [[0, 0, 0]]).tolist()
-    [[0.5, 0.5, 0.0]]
+    Args:
+        mdp: the model, for its mask and labels.
+        logits: (S, A).
+
+    Returns:
+        Probabilities (S, A), exactly 0 where masked.
+
+    Raises:
+        ValueError: if the shape is wrong, or a state's largest legal logit is not finite.
+
+    Example:
+        >>> import jaxmdp as jm
+        >>> mdp = jm.MDP([[[1.0]] * 3], [0], action_mask=[[True, True, False]])
+        >>> jm.softmax_policy(mdp, [[0, 0, 0]]).tolist()
+        [[0.5, 0.5, 0.0]]
     """
     check_model(mdp, needs_actions=True)
     logits = as_floats(aligned(logits, "logits", mdp.labels, "SA"), "logits")
@@ -224,8 +235,19 @@ def _masked_softmax(logits: PerAction, legal: PerAction) -> PerAction:
 def policy_from_occupancy(occupancy: Input, *, action_mask: Input = None) -> PerAction:
     """π(a | s) = ρ(s, a) / Σ_a ρ(s, a), and uniform over legal actions where s is never visited.
 
-    >>> policy_from_occupancy([[0.25, 0.75], [0, 0]]).tolist()
-    [[0.25, 0.75], [0.5, 0.5]]
+    Args:
+        occupancy: ρ, (S, A). It need not be normalised.
+        action_mask: (S, A), True where an action is legal. By default all are.
+
+    Returns:
+        Probabilities (S, A).
+
+    Raises:
+        ValueError: if an entry is negative, not finite, or on a masked action.
+
+    Example:
+        >>> policy_from_occupancy([[0.25, 0.75], [0, 0]]).tolist()
+        [[0.25, 0.75], [0.5, 0.5]]
     """
     check_one_order(Labels(), {"occupancy": occupancy, "action_mask": action_mask})
     mass = as_floats(occupancy, "occupancy")

@@ -79,10 +79,12 @@ class Model:
 
     @property
     def num_states(self) -> int:
+        """S."""
         return self.parts.rewards.shape[-2]
 
     @property
     def num_actions(self) -> int:
+        """A, which is 1 for an MRP."""
         return self.parts.rewards.shape[-1]
 
     @property
@@ -98,10 +100,12 @@ class Model:
 
     @property
     def initial(self) -> PerState:
+        """The distribution of the first state."""
         return self.parts.initial
 
     @property
     def terminal(self) -> StateMask:
+        """True in the states that are absorbing and pay nothing."""
         return self.parts.terminal.astype(bool)
 
     @property
@@ -116,14 +120,17 @@ class Model:
 
     @property
     def action_mask(self) -> ActionMask:
+        """True where an action is legal. Every state has one, so that it has a policy."""
         return self.parts.legal.astype(bool)
 
     @property
     def state_labels(self) -> tuple[Hashable, ...] | None:
+        """The name of each state, if any were given."""
         return self.labels.states
 
     @property
     def action_labels(self) -> tuple[Hashable, ...] | None:
+        """The name of each action, if any were given."""
         return self.labels.actions
 
     @property
@@ -162,12 +169,21 @@ class Model:
     def replace(self, **changes: Input) -> Self:
         """A copy with some of the constructor's arguments changed, and checked as they would be.
 
-        Masked actions stay masked, even those that a reward of −inf masked. `action_axis` is 1
-        unless it is given again.
+        Args:
+            **changes: arguments of the constructor. `action_axis` is 1 unless it is given again.
 
-        >>> import jaxmdp as jm
-        >>> jm.MRP([[1.0]], [1]).replace(rewards=[2]).rewards.tolist()
-        [2.0]
+        Returns:
+            The new model. Masked actions stay masked, even those that a reward of −inf masked.
+
+        Raises:
+            ValueError: as the constructor does, or if the change needs rows that the model ignored:
+                those of a terminal state, a masked action or a dead end. Pass them again.
+            TypeError: for an argument that the constructor does not take.
+
+        Example:
+            >>> import jaxmdp as jm
+            >>> jm.MRP([[1.0]], [1]).replace(rewards=[2]).rewards.tolist()
+            [2.0]
         """
         known = ["transitions", "rewards", "initial", "terminal", "state_labels"]
         known += ["action_mask", "action_axis", "action_labels", "time_limit"] * self.has_actions
@@ -201,17 +217,26 @@ class Model:
 
 
 class MRP(Model):
-    """A Markov reward process.
+    """A Markov reward process: V = r + γ P V. It is an immutable pytree.
 
     Args:
-        transitions: P[s, s'], as an array, a `Sparse` or a SciPy sparse matrix.
-        rewards: r[s], paid in the current state, or r[s, s'].
-        initial: a distribution or a state. By default, uniform over states that are not terminal.
-        terminal: a boolean mask or a list of states. They are absorbing and pay nothing.
-        state_labels: names for errors, tables and plots.
+        transitions: P[s, s'], as an array, a `Sparse`, or a SciPy or JAX sparse matrix. Each row
+            must sum to 1, up to float32 rounding or printing to six decimals.
+        rewards: r[s], paid in the current state, or r[s, s']. −inf makes a state a dead end.
+        initial: a state's index or label, a distribution, or a dict from labels to probabilities.
+            By default, uniform over the states that are not terminal.
+        terminal: a boolean mask, a list of indices or labels, or a dict from labels to booleans.
+            These states are absorbing and pay nothing.
+        state_labels: names for errors, tables and plots. Labelled arrays are read by them.
 
-    >>> MRP([[0.75, 0.25], [0.25, 0.75]], [1, 3])
-    MRP(2 states, dense; rewards [1, 3])
+    Raises:
+        ValueError: if shapes or labels disagree, a row is not a distribution, a reward is NaN or
+            +inf, or a terminal state has a reward. Bad traced values make every result NaN instead.
+        TypeError: if an argument does not hold the right kind of numbers.
+
+    Example:
+        >>> MRP([[0.75, 0.25], [0.25, 0.75]], [1, 3])
+        MRP(2 states, dense; rewards [1, 3])
     """
 
     has_actions = False
@@ -231,20 +256,35 @@ class MRP(Model):
 
 
 class MDP(Model):
-    """A Markov decision process.
+    """A Markov decision process: Q(s, a) = r(s, a) + γ Σ_s' P(s' | s, a) V(s').
+
+    It is an immutable pytree. γ and the policy are arguments of the functions that use it.
 
     Args:
-        transitions: P[s, a, s'], as an array, a `Sparse`, a SciPy sparse matrix of shape (S·A, S),
-            or a list with one such (S, S) matrix for each action.
-        rewards: r[s], r[s, a] or r[s, a, s']. A reward of −inf masks its action.
-        initial, terminal, state_labels: as for `MRP`.
+        transitions: P[s, a, s'], as an array, a `Sparse`, a SciPy or JAX sparse array of that shape
+            or of shape (S·A, S), or a list with one sparse (S, S) matrix for each action. Each row
+            must sum to 1, up to float32 rounding or printing to six decimals.
+        rewards: r[s], r[s, a] or r[s, a, s']. A reward of −inf masks its action. If that leaves a
+            state no action, the state is a dead end, which is worth −inf.
+        initial: a state's index or label, a distribution, or a dict from labels to probabilities.
+            By default, uniform over the states that are not terminal.
+        terminal: a boolean mask, a list of indices or labels, or a dict from labels to booleans.
+            These states are absorbing and pay nothing.
         action_mask: (S, A), True where an action is legal.
         action_axis: 0 if transitions and three-axis rewards are indexed [a, s, s'].
-        action_labels: names for errors, tables and plots.
+        state_labels: names for errors, tables and plots. Labelled arrays are read by them.
+        action_labels: the same for actions.
         time_limit: kept for the caller to pass as `horizon`.
 
-    >>> MDP([[[1, 0], [0, 1]], [[1, 0], [0, 1]]], [[1, 2], [0, 3]])
-    MDP(2 states, 2 actions, dense; rewards [[1, 2], [0, 3]])
+    Raises:
+        ValueError: if shapes or labels disagree, a row is not a distribution, a reward is NaN or
+            +inf, a terminal state has a reward, or `action_mask` leaves another state no action.
+            Bad traced values make every result NaN instead.
+        TypeError: if an argument does not hold the right kind of numbers.
+
+    Example:
+        >>> MDP([[[1, 0], [0, 1]], [[1, 0], [0, 1]]], [[1, 2], [0, 3]])
+        MDP(2 states, 2 actions, dense; rewards [[1, 2], [0, 3]])
     """
 
     has_actions = True
@@ -284,15 +324,30 @@ class MDP(Model):
     ) -> Self:
         """A model of `step(params, state, action, outcome) -> next_state, probability, reward`.
 
-        `step` maps scalars to scalars in JAX, and the model is differentiable in `params`. It is
-        tabulated if it has at most 2²⁵ outcomes in all, and otherwise computed in blocks whenever
-        it is used; `tabulate` overrides that choice. `options` go to `MDP`.
+        Args:
+            step: maps scalars to scalars in JAX. It may return NaN for a masked action.
+            num_states: S.
+            num_actions: A.
+            num_outcomes: how many outcomes each state and action has. Their probabilities sum to 1.
+            params: any pytree, such as a dict or an Equinox module. The model is differentiable
+                in it.
+            tabulate: whether to store the outcomes, or to compute them in blocks at each use. By
+                default they are stored if there are at most 2²⁵ in all.
+            **options: keyword arguments of `MDP`.
 
-        >>> def step(slip, state, action, outcome):
-        ...     moved = (state + action * outcome) % 3
-        ...     return moved, jnp.where(outcome == 1, 1 - slip, slip), state == 2
-        >>> MDP.from_function(step, 3, 2, 2, params=0.1).num_states
-        3
+        Returns:
+            The model, which keeps `step` as it is now, with whatever globals it reads.
+
+        Raises:
+            ValueError: as `MDP` does, or if `step` does not return three scalars.
+            TypeError: if the next state is not an integer.
+
+        Example:
+            >>> def step(slip, state, action, outcome):
+            ...     moved = (state + action * outcome) % 3
+            ...     return moved, jnp.where(outcome == 1, 1 - slip, slip), state == 2
+            >>> MDP.from_function(step, 3, 2, 2, params=0.1).num_states
+            3
         """
         step, params = sources.separate_static(step, params)
         kernel = sources.read_function(step, (num_states, num_actions, num_outcomes), params)
@@ -309,11 +364,23 @@ class MDP(Model):
     ) -> Self:
         """A sparse model from a list of L legal state-action pairs, as QuantEcon holds them.
 
-        `transitions` is an (L, S) array or SciPy matrix, and the rest have length L. Pairs that
-        are not listed are masked. `options` go to `MDP`.
+        Args:
+            states: (L,), the index of each pair's state.
+            actions: (L,), the index of its action.
+            transitions: (L, S), an array or a sparse matrix with a row for each pair.
+            rewards: (L,).
+            **options: keyword arguments of `MDP`.
 
-        >>> MDP.from_pairs([0, 0, 1], [0, 1, 0], [[0.5, 0.5], [0, 1], [0, 1]], [5, 10, -1])
-        MDP(2 states, 2 actions, sparse of width 2, 1 masked; rewards [[5, 10], [-1, 0]])
+        Returns:
+            The model, in which the pairs that are not listed are masked.
+
+        Raises:
+            ValueError: as `MDP` does, if a pair is listed twice, or if a state that is not
+                terminal has none.
+
+        Example:
+            >>> MDP.from_pairs([0, 0, 1], [0, 1, 0], [[0.5, 0.5], [0, 1], [0, 1]], [5, 10, -1])
+            MDP(2 states, 2 actions, sparse of width 2, 1 masked; rewards [[5, 10], [-1, 0]])
         """
         if options.get("state_labels") is not None:
             options["state_labels"] = tuple(map(plain, options["state_labels"]))

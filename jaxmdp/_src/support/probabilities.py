@@ -39,17 +39,25 @@ def clip_rounding(probabilities: Any, terms: int) -> Any:
     return np.where(is_rounding, 0, probabilities) if is_rounding.any() else probabilities
 
 
-def clean_probabilities(probabilities: Any, terms: int) -> Any:
-    """`clip_rounding` for transitions, or the same array if it needs no change.
+def is_clean(probabilities: Any) -> bool:
+    """Whether they are concrete, and none is negative or too small for the default float."""
+    if is_traced(probabilities):
+        return False
+    array = np.asarray(probabilities)
+    is_small = array < _smallest()
+    return not (is_small.any() and (is_small & (array != 0)).any())
 
-    A concrete probability too small for float32 becomes −0.0. That is 0 in all arithmetic, but its
-    sign records that the transition exists.
+
+def clean_probabilities(probabilities: Any, terms: int) -> Any:
+    """`clip_rounding` for transitions, which also marks those that float32 cannot hold.
+
+    These become −0.0. That is 0 in all arithmetic, but its sign records that the transition exists.
     """
     if is_traced(probabilities):
         return clip_rounding(probabilities, terms)
     array = np.asarray(probabilities)
-    smallest = float(np.finfo(np.float32).tiny) if default_float() == np.float32 else 0.0
-    is_small = array < smallest
-    if not (is_small.any() and (is_small & (array != 0)).any()):
-        return probabilities
-    return np.where(is_small & (array > 0), -0.0, clip_rounding(array, terms) + 0.0)
+    return np.where((array > 0) & (array < _smallest()), -0.0, clip_rounding(array, terms) + 0.0)
+
+
+def _smallest() -> float:
+    return float(np.finfo(np.float32).tiny) if default_float() == np.float32 else 0.0
