@@ -9,6 +9,7 @@ import pytest
 
 import jaxmdp as jm
 from jaxmdp._src.average.float64_call import call_in_float64
+from jaxmdp._src.average.power_iteration import power_iteration
 from tests import oracle
 from tests.average.test_average import A, S, padded
 from tests.forms import as_sparse
@@ -157,3 +158,16 @@ def test_a_drift_too_slow_for_the_first_survey():
     chain = jm.MRP(moves + np.diag(1 - moves.sum(axis=1)), np.zeros(size))
     expected = 8 / 9 * 9.0 ** -np.arange(size)
     np.testing.assert_allclose(jm.stationary_distribution(chain), expected, 1e-9, 1e-300)
+
+
+def test_power_iteration_is_certified_only_where_it_is_right():
+    def iterate(chain):
+        return power_iteration(jm.MRP(chain, np.zeros(S)).kernel.under(jnp.zeros(S, int)))
+
+    rare = 1e-30
+    rows = [[0.5, 0.5, rare, 0, 0], [1, 0, 0, 0, 0], [1, 0, 0, rare, 0], [1, 0, 0, 0, 0], [0.2] * 5]
+    wells = [[1, rare, 0, 0, 0], [3 * rare, 1, 0, 0, 0], *[[0.2] * 5] * 3]
+    cycle = np.roll(np.eye(S), 1, axis=1)
+    masses, are_certified = jax.jit(jax.vmap(iterate))(np.array([rows, wells, cycle]))
+    assert are_certified.tolist() == [True, False, False]
+    np.testing.assert_allclose(masses[0], np.array([2, 1, 2 * rare, 2 * rare**2, 0]) / 3, 1e-9)

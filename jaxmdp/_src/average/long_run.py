@@ -3,14 +3,18 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
+from jax import lax
 
 from jaxmdp._src.average.classes import Classes
 from jaxmdp._src.average.limit import with_good_anchors
 from jaxmdp._src.average.long_run_derivatives import Inputs, Terms, differentiable
+from jaxmdp._src.average.power_iteration import power_iteration
 from jaxmdp._src.bellman.dead_ends import can_reach
 from jaxmdp._src.bellman.problem import Problem, numerical_failure
+from jaxmdp._src.linear.tuning import DENSE_WORKSPACE_STATES
 from jaxmdp._src.model import Model
 from jaxmdp._src.support.arrays import default_float, is_float
+from jaxmdp._src.support.batch import any_in_batch
 from jaxmdp._src.support.checks import ConvergenceError, has_failed, poison
 from jaxmdp._src.support.entry import entry_point
 from jaxmdp._src.support.float64 import in_float64
@@ -118,8 +122,20 @@ def _long_run(problem: Problem, has_rewards: bool, may_have_dead_ends: bool) -> 
 
 def _evaluate(inputs: Inputs) -> tuple[Terms, Classes]:
     zeros = jnp.zeros_like(inputs.initial)
-    like = [zeros] * (1 if inputs.rewards is None else 3)
-    return with_good_anchors(inputs.terms, like, inputs.kernel, inputs.policy, zeros)[:2]
+    kernel, policy, initial, rewards = inputs
+
+    def by_solving() -> tuple[Terms, Classes]:
+        like = [zeros] * (1 if rewards is None else 3)
+        return with_good_anchors(inputs.terms, like, kernel, policy, zeros)[:2]
+
+    is_factorable = kernel.is_dense or kernel.has_entries or len(zeros) <= DENSE_WORKSPACE_STATES
+    if rewards is not None or is_factorable:
+        return by_solving()
+    # Where products are all there is, they may find the distribution without the graph search.
+    mass, is_certified = power_iteration(kernel.under(policy))
+    states = jnp.arange(len(mass), dtype=jnp.int32)
+    found = [mass * initial.sum()], Classes(mass > 0, states == mass.argmax(), 0 * states)
+    return lax.cond(any_in_batch(~is_certified), by_solving, lambda: found)
 
 
 def finish(

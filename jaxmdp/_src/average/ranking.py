@@ -30,6 +30,8 @@ from jaxmdp._src.support.types import (
 _GAIN, _BIAS, _TIEBREAK = range(3)
 _SOLVE_ROUNDING = 4e-15
 """What a solve leaves of terms that cancel, relative to their size."""
+_ARITHMETIC = 1e-13
+"""What rounding may leave in a long sum, relative to its terms."""
 _UNDERFLOW = 1e-290
 _MOST_ROUNDS = 60
 """Each round of refinement resolves six or more digits, so this spans the range of float64."""
@@ -115,9 +117,15 @@ class Ranker:
             errors = jnp.where(is_gain, mean_noise, errors)
             potential = _equalize(values, errors)
 
-            change = self.kernel.drift(potential) - mean[:, None]
-            class_errors = jnp.where(is_gain & limit.classes.recurrent, errors, 0)
-            noise = state.noise + self._drift_noise(potential, class_errors)
+            drift = self.kernel.drift(potential)
+            change = drift - mean[:, None]
+            noise = state.noise + epsilon * jnp.abs(drift)
+            noise += _ARITHMETIC * self.kernel.variation(potential)
+            noise += lax.cond(
+                is_gain,
+                lambda: self._class_noise(potential, jnp.where(limit.classes.recurrent, errors, 0)),
+                lambda: jnp.zeros_like(noise),
+            )
             noise += jnp.where(is_first & ~is_gain, mean_noise, 0)[:, None]
             residual = jnp.where(is_gain, 0, state.residual) + average(actions, change)
             # Most of the noise excuses a first residual, and the rest what refinement leaves.
@@ -140,13 +148,12 @@ class Ranker:
         start = _Advantages(table, noise + _UNDERFLOW, paid, jnp.int32(0), *last[-3:])
         return lax.while_loop(is_unfinished, refine, start)
 
-    def _drift_noise(self, values: PerState, errors: PerState) -> PerAction:
-        """The error of P values − values. Moves between equals add none, so rare ones show."""
+    def _class_noise(self, values: PerState, errors: PerState) -> PerAction:
+        """What `errors` add to a drift. Moves between equals add none, so rare ones show."""
 
         def term(p: Array, there: Int[Array, "..."], here: Int[Array, "..."]) -> Array:
-            gap = jnp.abs(take(values, there) - take(values, here))
-            error = self.epsilon * gap + take(errors, there) + take(errors, here)
-            return p * jnp.where(gap > 0, error, 0)
+            error = take(errors, there) + take(errors, here)
+            return p * jnp.where(take(values, there) != take(values, here), error, 0)
 
         states = jnp.arange(len(values), dtype=jnp.int32)
         return self.kernel.fold(term, states, states[:, None], "sum")
