@@ -18,6 +18,15 @@ def float64():
         yield
 
 
+@pytest.fixture(scope="module")
+def optimized():
+    """XLA's optimisations, which can reorder arithmetic, on for a module as they are for users."""
+    jax.clear_caches()
+    jax.config.update("jax_disable_most_optimizations", False)
+    yield
+    jax.config.update("jax_disable_most_optimizations", True)
+
+
 @pytest.fixture
 def float32(float64):
     with jax.enable_x64(False):

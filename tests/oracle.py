@@ -14,6 +14,20 @@ def assert_close(actual, expected, tolerance=1e-9):
     np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * scale, equal_nan=False)
 
 
+def assert_entrywise(actual, expected, scale=None, tolerance=1e-6):
+    """Each entry within `tolerance` of its own `scale`, down to the least normal number."""
+    tiny = np.finfo(np.asarray(actual).dtype).tiny
+    actual, expected = np.asarray(actual, float), np.asarray(expected, float)
+    scale = np.abs(expected) if scale is None else np.asarray(scale, float)
+    assert actual.shape == expected.shape
+    finite = np.isfinite(expected)
+    np.testing.assert_array_equal(actual[~finite], expected[~finite])
+    allowed = tolerance * scale + np.where(scale < tiny, tiny * (scale > 0), 0)
+    excess = np.abs(actual[finite] - expected[finite]) - allowed[finite]
+    worst = np.nan_to_num(excess, nan=np.inf).argmax() if finite.any() else 0
+    assert (excess <= 0).all(), f"{actual[finite][worst]!r} for {expected[finite][worst]!r}"
+
+
 def random_mdp(seed, num_states=5, num_actions=3, branching=3):
     """Transitions, rewards and a policy."""
     random = np.random.default_rng(seed)

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import jaxmdp as jm
-from jaxmdp._src.control import solve as solve_module
+from jaxmdp._src.control import search_tuning
 from tests import oracle
 from tests.forms import hard_chain, two_state
 from tests.oracle import assert_close
@@ -46,6 +46,19 @@ def test_max_steps_returns_the_last_iterate(run):
     assert np.abs(result.values - exact).max() <= result.error_bound < np.inf
 
 
+def test_an_unconverged_result_has_no_derivative():
+    mdp = jm.MDP([[[1.0]]], [1])
+
+    def both(gamma, max_steps):
+        best = jm.solve(mdp, gamma, method="value_iteration", max_steps=max_steps)
+        given = jm.evaluate(mdp, gamma, [0], method="iterative", max_steps=max_steps)
+        return jax.numpy.stack([best.values[0], best.action_values[0, 0], given.values[0]])
+
+    slopes = jax.jit(jax.jacfwd(both))
+    assert np.isnan(slopes(0.9, 3)).all()
+    assert_close(slopes(0.9, 1000), [100, 100, 100], 1e-8)
+
+
 def test_a_tol_too_fine_is_nan_when_traced():
     result = jax.vmap(lambda tol: jm.evaluate(two_state(), 0.9, tol=tol))(
         np.array([1e-6, 1e-30, -1])
@@ -75,7 +88,7 @@ def test_krylov_can_be_capped():
 
 def test_a_search_in_stages_reaches_the_same_answer(monkeypatch, either_float):
     whole = solve()[0]
-    monkeypatch.setattr(solve_module, "_STAGE_WORK", 2**17)
+    monkeypatch.setattr(search_tuning, "STAGE_WORK", 2**17)
     staged = solve()[0]
     assert staged.steps == pytest.approx(int(whole.steps), abs=2)
     assert_close(staged.values, V_STAR, either_float)

@@ -2,6 +2,7 @@
 
 import itertools
 
+import gymnasium
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 import scipy.sparse
 
 import jaxmdp as jm
+from tests import oracle
 from tests.forms import hard_chain, line
 from tests.oracle import assert_close
 
@@ -75,7 +77,7 @@ def test_errors_name_a_state_that_never_ends():
     with pytest.raises(jm.ConvergenceError, match="state 0 never ends"):
         jm.solve(loop_or_end(1, 5), 1)
     with pytest.raises(jm.ConvergenceError, match="state 0 never ends"):
-        jm.solve(loop_or_end(-1, 5, action_mask=[[True, False], [True, True]]), 1)
+        jm.solve(loop_or_end(-1, 5, action_mask=[[True, False], [True, True]], terminal=[1]), 1)
 
 
 def test_capped_backups_come_back_unconverged():
@@ -137,13 +139,9 @@ def test_random_episodic_problems_against_every_policy():
             matrix = np.eye(4) - (1 - 1e-9) * transitions[range(4), actions]
             nearly.append(np.linalg.solve(matrix, rewards[range(4), actions]))
         best, mdp = np.max(nearly, axis=0), jm.MDP(transitions, rewards)
-        if best.min() < -1e6:
-            with pytest.raises(jm.ConvergenceError, match="never ends"):
-                jm.solve(mdp, 1)
-        else:
-            solution = jm.solve(mdp, 1)
-            assert_close(solution.values, best, 1e-6)
-            assert_close(jm.values(mdp, 1, solution.actions), best, 1e-6)
+        best, solution = np.where(best < -1e6, -np.inf, best), jm.solve(mdp, 1)
+        assert_close(solution.values, best, 1e-6)
+        assert_close(jm.values(mdp, 1, solution.actions), best, 1e-6)
 
 
 def test_soft_control_of_an_episode():
@@ -195,6 +193,49 @@ def test_a_loop_that_only_seems_to_tie_is_an_error():
         with pytest.raises(jm.ConvergenceError, match="never ends"):
             jm.solve(loop_of_two(rewards), 1)
     assert_close(jm.solve(loop_of_two([[1, 3], [-1, 2]]), 1).values, [3, 2, 0])
+
+
+def test_a_tied_loop_that_is_worse_than_ending_is_no_error(either_float):
+    """Going round for ever is worth ±½ in the limit of γ."""
+    assert_close(jm.solve(loop_of_two([[1, 0.75], [-1, -0.25]]), 1).values, [0.75, -0.25, 0], 1e-7)
+
+
+def test_potential_shaping_only_shifts_the_values(either_float):
+    lake = jm.from_gymnasium(gymnasium.make("FrozenLake-v1"))
+    transitions, best = (
+        oracle.dense(lake).astype(float),
+        np.asarray(jm.solve(lake, 1).values, float),
+    )
+    transitions /= transitions.sum(axis=2, keepdims=True)
+    assert best[0] == pytest.approx(14 / 17)
+    for seed in range(20):
+        potential = np.random.default_rng(seed).uniform(-1, 0.8, 16) * ~np.asarray(lake.terminal)
+        shaped = np.asarray(lake.rewards, float) + transitions @ potential - potential[:, None]
+        solution = jm.solve(jm.MDP(transitions, shaped, terminal=lake.terminal), 1)
+        assert_close(solution.values, best - potential, 3e-6)
+
+
+@pytest.mark.parametrize(("rungs", "quitters"), [(40, 40), (40, 1), (120, 120), (120, 1)])
+def test_a_better_policy_is_found_however_long_it_lives(rungs, quitters, either_float):
+    """Quitting pays 1. Climbing is 7 to 3 against, and pays 2 at the top, which it must reach."""
+    states = np.arange(rungs + 2)
+    eye, rewards = np.eye(rungs + 2), np.zeros((rungs + 2, 2))
+    climb = 0.3 * eye[np.minimum(states + 1, rungs + 1)] + 0.7 * eye[np.maximum(states - 1, 0)]
+    transitions = np.stack([eye[np.full(rungs + 2, -1)], climb], axis=1)
+    rewards[:quitters, 0], rewards[quitters:rungs, 0], rewards[rungs] = 1, -np.inf, [2, -np.inf]
+    solution = jm.solve(jm.MDP(transitions, rewards, terminal=[rungs + 1]), 1)
+    assert_close(solution.values, 2.0 * (states <= rungs), either_float)
+
+
+def test_a_deep_well_is_evaluated_and_solved(either_float):
+    """Either side of state 100 takes 2⁹⁹ tries to cross, and the two sides are alike."""
+    matrix, states = np.zeros((201, 201)), np.arange(1, 100)
+    matrix[states, states - 1] = matrix[200 - states, 201 - states] = matrix[1:200, 100] = 0.5
+    matrix[100, 99:102] = 0.7, 0, 0.3
+    chain = jm.MRP(matrix, matrix[:, 0], terminal=[0, 200])
+    twice = jm.MDP(np.stack([matrix] * 2, axis=1), matrix[:, 0], terminal=[0, 200])
+    for result in (jm.evaluate(chain, 1), jm.solve(twice, 1)):
+        assert abs(float(result.values[100]) - 0.7) <= min(result.error_bound, either_float)
 
 
 @pytest.mark.parametrize("rewards", [[0, -np.inf, 1], [-0.5, -0.5, 0]])

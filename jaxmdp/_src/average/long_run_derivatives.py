@@ -13,7 +13,7 @@ from jaxmdp._src.average.classes import Classes
 from jaxmdp._src.average.float64_call import call_in_float64
 from jaxmdp._src.average.limit import LimitingMatrix
 from jaxmdp._src.bellman.dead_ends import can_reach
-from jaxmdp._src.bellman.problem import average
+from jaxmdp._src.bellman.operator import average
 from jaxmdp._src.kernels import Chain, Kernel
 from jaxmdp._src.kernels.graph import reachable
 from jaxmdp._src.support.arrays import is_integer, take

@@ -17,9 +17,9 @@ from jaxmdp._src.average.long_run import finish, long_run_failure
 from jaxmdp._src.average.long_run_derivatives import Inputs, Terms
 from jaxmdp._src.average.ranking import Ranker
 from jaxmdp._src.bellman.dead_ends import avoiding_dead_ends
-from jaxmdp._src.bellman.operator import Chooser
+from jaxmdp._src.bellman.operator import Bellman
 from jaxmdp._src.bellman.stopping import Stopping
-from jaxmdp._src.control.search import Control, first_policy, search
+from jaxmdp._src.control.optimum import discounted_policy
 from jaxmdp._src.model import MDP, Model, read_gamma
 from jaxmdp._src.model.process import check_model, in_default_float
 from jaxmdp._src.support.checks import ConvergenceError, has_failed, poison
@@ -121,18 +121,9 @@ def _solve_average(
 
 
 def _warm_start(model: Model, legal: PerAction) -> Actions:
-    chooser, discount = Chooser(legal, model.terminal, None), read_gamma(_WARM_GAMMA).checked()
-    stopping = Stopping.read(None, None)
-    return in_float64(
-        _search,
-        Control(model.kernel, model.parts.rewards, discount, chooser, stopping, "auto"),
-        chunk=1,
-    )
-
-
-def _search(control: Control) -> Actions:
-    zeros, until = jnp.zeros(control.kernel.shape[0]), jnp.int32(control.step_limit)
-    return search(control, zeros, first_policy(control), jnp.int32(0), until).policy
+    discount = read_gamma(_WARM_GAMMA).checked()
+    bellman = Bellman(model.kernel, model.parts.rewards, discount, legal, model.terminal)
+    return in_float64(discounted_policy, bellman, chunk=1)
 
 
 class _Progress(NamedTuple):

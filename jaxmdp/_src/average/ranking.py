@@ -13,7 +13,7 @@ from jax import lax
 from jaxtyping import Array, Int
 
 from jaxmdp._src.average.limit import LimitingMatrix
-from jaxmdp._src.bellman.problem import average
+from jaxmdp._src.bellman.operator import average
 from jaxmdp._src.kernels import Kernel
 from jaxmdp._src.support.arrays import take
 from jaxmdp._src.support.types import (

@@ -1,10 +1,18 @@
 """Dead ends: states worth −inf, and the states and actions that risk reaching one."""
 
+from collections.abc import Callable
+
+import jax.numpy as jnp
 from jax import lax
+from jaxtyping import Array, Int
 
 from jaxmdp._src.kernels import Chain, Kernel
 from jaxmdp._src.kernels.graph import can_enter, fixed_point
-from jaxmdp._src.support.types import ActionMask, StateMask
+from jaxmdp._src.support.batch import any_in_batch
+from jaxmdp._src.support.checks import poison
+from jaxmdp._src.support.types import ActionMask, Count, Flag, StateMask
+
+NEVER = 2**31 - 1
 
 
 def can_reach(chain: Chain, targets: StateMask) -> StateMask:
@@ -13,14 +21,42 @@ def can_reach(chain: Chain, targets: StateMask) -> StateMask:
     return fixed_point(lambda able: able | (chain.expect(able.astype(float)) > 0), targets)
 
 
+def if_any[T](states: StateMask | None, compute: Callable[[], T], otherwise: T) -> T:
+    """`compute()`, unless no member of a batch has any such `states`. None says so in advance."""
+    if states is None:
+        return otherwise
+    return lax.cond(any_in_batch(states.any()), compute, lambda: otherwise)
+
+
+def steps_to_ruin(kernel: Kernel, legal: ActionMask, dead_ends: StateMask) -> Int[Array, "S A"]:
+    """For each action, the least horizon at which it is worth −inf, or `NEVER`. If masked, 0."""
+    kernel = lax.stop_gradient(kernel)
+
+    def look_further(state: tuple[Array, Count, Flag]) -> tuple[Array, Count, Flag]:
+        steps, horizon, _ = state
+        is_new = (steps == NEVER) & can_enter(kernel, (steps <= horizon).all(axis=1))
+        return jnp.where(is_new, horizon + 1, steps), horizon + 1, is_new.any()
+
+    steps = jnp.where(legal, jnp.where(dead_ends[:, None], 1, NEVER), 0).astype(jnp.int32)
+    start = steps, jnp.int32(1), dead_ends.any()
+    return lax.while_loop(lambda state: state[2], look_further, start)[0]
+
+
 def avoiding_dead_ends(
     kernel: Kernel, legal: ActionMask, dead_ends: StateMask
 ) -> tuple[StateMask, ActionMask]:
     """The doomed states, where every policy risks a dead end, and the actions that risk none."""
-    kernel = lax.stop_gradient(kernel)
-
-    def drop_risky(safe: ActionMask) -> ActionMask:
-        return safe & ~can_enter(kernel, ~safe.any(axis=1))
-
-    safe = fixed_point(drop_risky, legal & ~dead_ends[:, None])
+    safe = steps_to_ruin(kernel, legal, dead_ends) == NEVER
     return ~safe.any(axis=1), safe
+
+
+def has_survivor(doomed: StateMask, terminal: StateMask) -> Flag:
+    """It is an error if no state but the terminal ones has a finite value."""
+    return ~doomed.any() | (~doomed & ~terminal).any()
+
+
+def minus_infinity(where: Array | None, values: Array) -> Array:
+    """`values`, with −inf in some entries, unless they are NaN."""
+    if where is None:
+        return values
+    return poison(jnp.where(where, -jnp.inf, values), ~jnp.isnan(values).any())

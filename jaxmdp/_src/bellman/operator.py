@@ -1,15 +1,20 @@
-"""How an agent chooses from a table of action values: the best, or by a softmax."""
+"""The Bellman operator, hard or soft: looking one step ahead, and choosing an action."""
 
-import jax
+import math
+from dataclasses import replace
+
 import jax.numpy as jnp
-from jax.scipy.special import entr
+import numpy as np
+from jax import lax
 
-from jaxmdp._src.bellman.problem import average
-from jaxmdp._src.kernels.kernel import over_actions
-from jaxmdp._src.model import Model
-from jaxmdp._src.model.policy import even_over
+from jaxmdp._src.kernels import Kernel
+from jaxmdp._src.kernels.kernel import SHORT_AXIS, combine, over_actions
+from jaxmdp._src.linear import Discount
+from jaxmdp._src.support.arrays import is_integer
+from jaxmdp._src.support.derivatives import recomputed, with_derivative
 from jaxmdp._src.support.types import (
     ActionMask,
+    Actions,
     PerAction,
     PerState,
     Policy,
@@ -19,21 +24,80 @@ from jaxmdp._src.support.types import (
 )
 
 
+def average(policy: Policy, table: PerAction) -> PerState:
+    """Σ_a π(a | s) table[s, a], for a finite table."""
+    if not is_integer(policy):
+        return over_actions("sum", jnp.multiply, policy, table)
+    if table.shape[1] == 1:
+        return table[:, 0]
+    if table.shape[1] > SHORT_AXIS:
+        return jnp.take_along_axis(table, policy[:, None], axis=1, mode="clip")[:, 0]
+    return combine([jnp.where(policy == a, table[:, a], 0) for a in range(table.shape[1])], "sum")
+
+
 def _mask(legal: ActionMask, table: PerAction) -> PerAction:
     return jnp.where(legal, table, -jnp.inf)
 
 
 @pytree
-class Chooser:
-    """Without a temperature its policies are actions (S,); with one, probabilities (S, A)."""
+class Bellman:
+    """(TV)(s) = best(lookahead(V))(s): a maximum, or with a temperature τ log Σ exp(· / τ).
 
+    Without a temperature its policies are actions (S,); with one, probabilities (S, A).
+    """
+
+    kernel: Kernel
+    rewards: PerAction
+    discount: Discount
     legal: ActionMask
     terminal: StateMask
-    temperature: Scalar | None
+    temperature: Scalar | None = None
+    row_sums: PerAction | None = None
 
-    @classmethod
-    def of(cls, model: Model, temperature: Scalar | None) -> "Chooser":
-        return cls(model.action_mask, model.terminal, temperature)
+    @property
+    def is_soft(self) -> bool:
+        return self.temperature is not None
+
+    def confined(self, safe: ActionMask | None) -> "Bellman":
+        """The problem on the `safe` actions. A state that has none takes any one, for nothing."""
+        if safe is None:
+            return self
+        doomed, actions = ~safe.any(axis=1, keepdims=True), jnp.arange(safe.shape[1])[None]
+        legal = jnp.where(doomed, actions == self.legal.argmax(axis=1)[:, None], safe)
+        return replace(self, rewards=jnp.where(doomed, 0, self.rewards), legal=legal)
+
+    def normalized(self) -> "Bellman":
+        """Float32 rows miss 1 by a rounding, which would add up along a path of many steps."""
+        return replace(self, row_sums=self.kernel.row_sums())
+
+    @recomputed
+    def lookahead(self, values: PerState) -> PerAction:
+        """r + γPV for every action, masked or not."""
+        return self.rewards + self._discounted(self.kernel.expect(values))
+
+    def advantages(self, values: PerState, rewards: PerAction | None = None) -> PerAction:
+        """r + γPV − V, in a form in which the size of V does not cancel."""
+        rewards = self.rewards if rewards is None else rewards
+        leak = self.discount.complement * values[:, None]
+        return rewards + self._discounted(self.kernel.drift(values)) - leak
+
+    def _discounted(self, table: PerAction) -> PerAction:
+        return self.discount.gamma * (table if self.row_sums is None else table / self.row_sums)
+
+    @property
+    def arithmetic_error(self) -> float:
+        """Of a float64 advantage, relative to the total size of its terms."""
+        return (2 + math.log2(self.kernel.width) / 2) * float(np.finfo(np.float64).eps)
+
+    def rounding(self, values: PerState, epsilon: float, *, crude: bool = False) -> PerAction:
+        """How far rounding can move each advantage, if the model is held to within `epsilon`.
+
+        A `crude` figure saves a pass over the kernel, but is on the scale of the largest values.
+        """
+        variation = jnp.ptp(values) if crude else self.kernel.variation(values)
+        terms = jnp.abs(self.rewards) + self.discount.gamma * variation
+        terms += self.discount.complement * jnp.abs(values)[:, None]
+        return (2 * epsilon + self.arithmetic_error) * terms
 
     def masked(self, table: PerAction) -> PerAction:
         return _mask(self.legal, table)
@@ -41,55 +105,61 @@ class Chooser:
     def largest(self, table: PerAction) -> PerState:
         return over_actions("max", _mask, self.legal, table)
 
+    def argmax(self, table: PerAction) -> Actions:
+        """The first best action, in a form that fuses with the search for the largest entry."""
+        is_best, last = self.legal & (table >= self.largest(table)[:, None]), table.shape[1] - 1
+        ranks = jnp.broadcast_to(jnp.arange(last, -1, -1, dtype=jnp.int32), table.shape)
+        return last - over_actions("max", lambda best, rank: best * rank, is_best, ranks)
+
     def best(self, table: PerAction) -> PerState:
         """The value of choosing well. A terminal state earns no entropy."""
         largest = self.largest(table)
         if self.temperature is None:
             return largest
-        peak = jax.lax.stop_gradient(largest)
-        soft = peak + self.temperature * jnp.log(self._weights(table)[1])
+        soft = lax.stop_gradient(largest) + self.temperature * self._logits(table)[1]
         return jnp.where(self.terminal, largest, soft)
 
     def choose(self, table: PerAction) -> Policy:
-        if self.temperature is None:
-            # An argmax, in a form that fuses with the search for the largest entry.
-            largest, last = self.largest(table), table.shape[1] - 1
-            ranks = jnp.broadcast_to(jnp.arange(last, -1, -1, dtype=jnp.int32), table.shape)
-            is_best = self.legal & (table >= largest[:, None])
-            return last - over_actions(
-                "max", lambda best, rank: jnp.where(best, rank, 0), is_best, ranks
-            )
-        weights, totals = self._weights(table)
-        return weights / totals[:, None]
+        return jnp.exp(self.log_policy(table)) if self.is_soft else self.argmax(table)
 
     def log_policy(self, table: PerAction) -> PerAction:
         """The logarithm of the soft policy, which stays finite where the policy underflows."""
-        return self.masked(self._logits(table) - jnp.log(self._weights(table)[1])[:, None])
+        logits, log_total = self._logits(table)
+        return self.masked(logits - log_total[:, None])
 
-    def improve(self, table: PerAction, policy: Policy, margin: Scalar) -> Policy:
+    def improve(self, table: PerAction, policy: Policy, margin: PerState | Scalar) -> Policy:
         """`choose`, except that a hard choice changes only for a gain of more than `margin`."""
-        if self.temperature is not None:
+        if self.is_soft:
             return self.choose(table)
-        return jnp.where(
-            self.best(table) > average(policy, table) + margin, self.choose(table), policy
-        )
+        gains = self.largest(table) > average(policy, table) + margin
+        return jnp.where(gains, self.argmax(table), policy)
 
     def earned(self, table: PerAction, policy: Policy) -> PerState:
         """The value of following `policy` for one step, entropy included."""
-        if self.temperature is None:
+        if self.temperature is None or is_integer(policy):
             return average(policy, table)
-        entropy = jnp.where(self.terminal, 0, over_actions("sum", jnp.positive, entr(policy)))
-        return average(policy, table) + self.temperature * entropy
+        return average(policy, table) + self.temperature * jnp.where(
+            self.terminal, 0, entropy(policy)
+        )
 
-    def uniform(self) -> PerAction:
-        return even_over(self.legal)
-
-    def _logits(self, table: PerAction) -> PerAction:
-        """The largest in each state is 0."""
+    def _logits(self, table: PerAction) -> tuple[PerAction, PerState]:
+        """Logits whose largest is 0, and the logarithm of the sum of their exponentials."""
         assert self.temperature is not None
-        peak = jax.lax.stop_gradient(self.largest(table))
-        return self.masked((table - peak[:, None]) / self.temperature)
+        peak = lax.stop_gradient(self.largest(table))
+        logits = self.masked((table - peak[:, None]) / self.temperature)
+        # Leaving out the 1 of the best action keeps the tiny entropy of a nearly certain choice.
+        weights, is_peak = jnp.exp(logits), (logits == 0).astype(logits.dtype)
+        rest = over_actions("sum", jnp.subtract, weights, is_peak)
+        return logits, jnp.log1p(rest + (over_actions("sum", jnp.positive, is_peak) - 1))
 
-    def _weights(self, table: PerAction) -> tuple[PerAction, PerState]:
-        weights = jnp.exp(self._logits(table))
-        return weights, over_actions("sum", jnp.positive, weights)
+
+def entropy(policy: PerAction) -> PerState:
+    """−Σ π log π. A probability that rounds to 1 gets its logarithm from the others."""
+    is_major, is_minor = policy > 0.5, (policy > 0) & (policy <= 0.5)
+    minor = jnp.where(is_minor, policy, 0)
+    rest = over_actions("sum", jnp.positive, minor)
+    major = over_actions("sum", jnp.multiply, is_major, policy)
+    log_major = jnp.log1p(-jnp.where(major > 0, rest, 0))
+    logs = jnp.log(jnp.where(policy > 0, policy, 1))
+    precise = -major * log_major - over_actions("sum", jnp.multiply, minor, logs)
+    return with_derivative(precise, -(policy * logs).sum(axis=1))

@@ -1,6 +1,6 @@
-"""A model, a γ and a policy: read once at the door of each function, and checked again inside."""
+"""The arguments of a call: read once at the door of each function, and checked again inside."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -10,32 +10,48 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
-from jaxmdp._src.bellman.undiscounted import system_of
-from jaxmdp._src.kernels.graph import can_enter, reachable
-from jaxmdp._src.kernels.kernel import SHORT_AXIS, combine, over_actions
+from jaxmdp._src.bellman import undiscounted
+from jaxmdp._src.bellman.dead_ends import can_reach, has_survivor, if_any, minus_infinity
+from jaxmdp._src.bellman.operator import Bellman
+from jaxmdp._src.bellman.stopping import read_positive
+from jaxmdp._src.kernels.graph import can_enter
 from jaxmdp._src.linear import Discount, System, solve
 from jaxmdp._src.model import Model, read_gamma
+from jaxmdp._src.model.alignment import aligned
 from jaxmdp._src.model.policy import probabilities_of, read_policy, standardize
 from jaxmdp._src.model.process import check_model, in_default_float
-from jaxmdp._src.support.arrays import default_float, is_integer
-from jaxmdp._src.support.batch import any_in_batch
-from jaxmdp._src.support.checks import MOST_STEPS, ConvergenceError, check_count, has_failed, poison
+from jaxmdp._src.support.arrays import as_floats, default_float, is_integer
+from jaxmdp._src.support.checks import (
+    MOST_STEPS,
+    ConvergenceError,
+    check_count,
+    check_shape,
+    has_failed,
+    poison,
+    require,
+)
+from jaxmdp._src.support.derivatives import undifferentiable_at
 from jaxmdp._src.support.entry import entry_point
+from jaxmdp._src.support.staging import LEAST_STEP_WORK
 from jaxmdp._src.support.types import (
+    ActionMask,
     Flag,
     Input,
     PerAction,
     PerState,
-    Policy,
+    Scalar,
     StateMask,
     pytree,
     static,
 )
 
+TO_BE_FOUND: Any = object()
+"""In place of a policy, for a function that chooses the actions itself."""
+
 
 @pytree
 class Problem:
-    """The arguments of a call, with their shapes and any concrete values checked."""
+    """`read` makes one outside `jit`. Inside, `prepare` gives one that is safe to compute with."""
 
     model: Model
     discount: Discount
@@ -43,6 +59,11 @@ class Problem:
     horizon: int | None = static(default=None)
     is_timed: bool = static(default=False)
     """Whether the policy has a time axis."""
+    temperature: Scalar | None = None
+    final_values: PerState | None = None
+    may_have_dead_ends: bool = static(default=True)
+    valid: Any = None
+    """Whether the traced arguments passed their checks, once it is prepared."""
 
     @classmethod
     def read(
@@ -51,16 +72,32 @@ class Problem:
         gamma: Input,
         policy: Input,
         horizon: int | None = None,
+        temperature: Input = None,
+        final_values: Input = None,
         *,
         needs_actions: bool = False,
     ) -> "Problem":
-        check_model(model, needs_actions=needs_actions)
+        """Check the shapes, and raise for any bad value that is concrete."""
+        check_model(model, needs_actions=needs_actions or policy is TO_BE_FOUND)
         horizon = None if horizon is None else check_count(horizon, "horizon", 0, MOST_STEPS)
         discount = read_gamma(gamma)
-        policy, is_timed = read_policy(model, policy, horizon)
-        return cls(in_default_float(model), discount, policy, horizon, is_timed)
+        given = (None, False) if policy is TO_BE_FOUND else read_policy(model, policy, horizon)
+        if temperature is not None:
+            temperature = read_positive(temperature, "temperature")
+        if final_values is not None:
+            if horizon is None:
+                raise ValueError("final_values are those at the horizon, so pass a horizon too.")
+            final_values = read_values(model, final_values, "final_values")
+        dead_ends, model = model.may_have_dead_ends, in_default_float(model)
+        return cls(
+            model, discount, given[0], horizon, given[1], temperature, final_values, dead_ends
+        )
 
-    def prepare(self) -> "Evaluator":
+    def horizon_work(self, *_: Any) -> int:
+        """The transitions that a call visits. A long one runs in stages, and can be interrupted."""
+        return (self.horizon or 0) * max(self.model.kernel.size, LEAST_STEP_WORK)
+
+    def prepare(self) -> "Problem":
         """The first step of every jitted function."""
         if self.is_timed:
             policy, each_valid = jax.vmap(standardize, (None, 0))(self.model, self.policy)
@@ -68,7 +105,99 @@ class Problem:
         else:
             policy, valid = standardize(self.model, self.policy)
         valid &= self.model.is_valid & self.discount.is_valid
-        return Evaluator(self.model, self.discount.checked(), policy, valid)
+        if (temperature := self.temperature) is not None:
+            valid &= temperature > 0
+            temperature = poison(temperature, temperature > 0)
+        if self.final_values is not None:
+            valid &= jnp.isfinite(self.final_values).all()
+        discount = self.discount.checked()
+        return replace(self, discount=discount, policy=policy, temperature=temperature, valid=valid)
+
+    @property
+    def bellman(self) -> Bellman:
+        model = self.model
+        masks = model.action_mask, model.terminal
+        return Bellman(model.kernel, model.parts.rewards, self.discount, *masks, self.temperature)
+
+    @property
+    def dead_ends(self) -> StateMask | None:
+        return self.model.dead_ends if self.may_have_dead_ends else None
+
+    @property
+    def last_values(self) -> PerState:
+        """What each state is worth at the horizon."""
+        given = jnp.zeros(self.model.num_states) if self.final_values is None else self.final_values
+        return jnp.where(self.model.terminal, 0, given)
+
+    @cached_property
+    def system(self) -> System:
+        legal = self.model.action_mask
+        system = undiscounted.system_of(self.model.kernel, self.policy, self.discount)
+        if system.recurrent is None or is_integer(self.policy):
+            return replace(system, legal=legal)
+        exits = legal & undiscounted.upsetting_actions(system, self.model.parts.rewards)
+        return replace(system, legal=legal, exits=exits)
+
+    @cached_property
+    def probabilities(self) -> PerAction:
+        return probabilities_of(self.model, self.policy)
+
+    @cached_property
+    def rewards(self) -> PerState:
+        """The expected reward of each state under the policy."""
+        return self.bellman.earned(self.model.parts.rewards, self.policy)
+
+    @cached_property
+    def pays_for_ever(self) -> StateMask:
+        """At γ = 1, the recurrent states that have a reward."""
+        return self.system.excluded & (self.rewards != 0)
+
+    @cached_property
+    def ruin(self) -> tuple[StateMask, ActionMask] | tuple[None, None]:
+        """The states that are worth −inf under the policy, and the actions that are."""
+        pits = self.dead_ends
+        if self.discount.near_one:
+            pits = self.pays_for_ever if pits is None else pits | self.pays_for_ever
+        if pits is None:
+            return None, None
+        kernel, policy = lax.stop_gradient((self.model.kernel, self.policy))
+
+        def search() -> tuple[StateMask, ActionMask]:
+            doomed = can_reach(kernel.weighted(policy), pits)
+            return doomed, can_enter(kernel, doomed) | self.model.dead_ends[:, None]
+
+        return if_any(pits, search, (pits, jnp.zeros(kernel.shape, bool)))
+
+    @cached_property
+    def unbounded(self) -> StateMask:
+        """At γ = 1, recurrent states whose total rises without bound or has no limit."""
+        return undiscounted.not_falling(self.system, self.rewards, self.pays_for_ever)
+
+    @property
+    def has_values(self) -> Flag | bool:
+        doomed = self.ruin[0]
+        return doomed is None or has_survivor(doomed, self.model.terminal) & ~self.unbounded.any()
+
+    def visited_for_ever(self, starts: StateMask) -> StateMask:
+        return undiscounted.visited_for_ever(self.system, self.rewards, starts)
+
+    def finite_values(self) -> PerState:
+        """V, with 0 in place of −inf."""
+        (doomed, risky), rewards = self.ruin, self.rewards
+        if doomed is not None and risky is not None and not is_integer(self.policy):
+            jumps = risky & self.model.action_mask & ~doomed[:, None]
+            policy = undifferentiable_at(jumps, self.policy)
+            rewards = self.bellman.earned(self.model.parts.rewards, policy)
+        values = solve(self.system, rewards, may_cancel=False)
+        is_zero = self.model.terminal if doomed is None else self.model.terminal | doomed
+        return self.finish(jnp.where(is_zero, 0, values), self.has_values)
+
+    def values(self) -> PerState:
+        return minus_infinity(self.ruin[0], self.finite_values())
+
+    def finish(self, result: Array, valid: Flag | bool = True) -> Array:
+        """`result`, or NaN throughout if it or its input is bad."""
+        return poison(result, self.valid & valid & jnp.isfinite(result).all())
 
     def verified(self, result: Array, *, visits_from: Input = None) -> Array:
         """`result`, unless it is concrete and NaN: then the error that says why.
@@ -80,7 +209,11 @@ class Problem:
         return result
 
     def failure(self, visits_from: Input = None) -> ValueError:
-        return self.endless_failure(visits_from) or numerical_failure(self.model)
+        if (endless := self.endless_failure(visits_from)) is not None:
+            return endless
+        if visits_from is None and self.model.is_valid and self.model.dead_ends.any():
+            return no_survivor(self.model)
+        return numerical_failure(self.model)
 
     def endless_failure(self, visits_from: Input = None) -> ConvergenceError | None:
         if self.discount.complement > 0 or self.horizon is not None or not self.model.is_valid:
@@ -90,11 +223,30 @@ class Problem:
         return never_ends(self.model, int(endless.argmax()), total) if endless.any() else None
 
 
+def read_values(model: Model, values: Input, name: str, *, may_be_ruined: bool = False) -> Any:
+    array = as_floats(aligned(values, name, model.labels, "S"), name)
+    check_shape(array, name, (model.num_states,))
+    require(
+        (array if may_be_ruined else abs(array)) < np.inf,
+        lambda s: f"{name} must be finite, but it is {array[s]} at {model.labels.state(s)}.",
+        array,
+    )
+    return array
+
+
 def never_ends(model: Model, state: int, total: str) -> ConvergenceError:
     return ConvergenceError(
         f"At gamma = 1, {model.labels.state(state)} never ends: once there, the process returns "
         f"to it for ever, so {total} no finite value. Use gamma < 1, pass a horizon, mark where "
         "episodes end as terminal, or use jaxmdp.average_reward for the reward per step."
+    )
+
+
+def no_survivor(model: Model) -> ConvergenceError:
+    state = model.labels.state(int(np.asarray(model.dead_ends).argmax()))
+    return ConvergenceError(
+        f"No state has a finite value: each may lead to a dead end, such as {state}, whose every "
+        "reward is -inf. Give some state a way to avoid them, or make their rewards finite."
     )
 
 
@@ -113,82 +265,8 @@ def numerical_failure(model: Model) -> ValueError:
 
 @entry_point
 def _endless(problem: Problem, visits_from: PerState | None) -> StateMask:
-    evaluator = problem.prepare()
-    return (
-        evaluator.pays_for_ever
-        if visits_from is None
-        else evaluator.visited_for_ever(visits_from > 0)
-    )
-
-
-@dataclass(frozen=True)
-class Evaluator:
-    """A problem inside `jit`, with inputs that are safe to compute with."""
-
-    model: Model
-    discount: Discount
-    policy: Policy
-    valid: Flag
-
-    @cached_property
-    def system(self) -> System:
-        kernel, legal = self.model.kernel, self.model.action_mask
-        system = replace(system_of(kernel, self.policy, self.discount), legal=legal)
-        if (recurrent := system.recurrent) is None or is_integer(self.policy):
-            return system
-        upsets = lax.cond(
-            any_in_batch(self.discount.is_one),
-            lambda: can_enter(lax.stop_gradient(kernel), ~recurrent),
-            lambda: jnp.zeros_like(legal),
-        )
-        upsets |= self.model.parts.rewards != 0
-        return replace(system, exits=recurrent[:, None] & legal & upsets)
-
-    @cached_property
-    def probabilities(self) -> PerAction:
-        return probabilities_of(self.model, self.policy)
-
-    @cached_property
-    def rewards(self) -> PerState:
-        """The expected reward of each state under the policy."""
-        return average(self.policy, self.model.parts.rewards)
-
-    @property
-    def pays_for_ever(self) -> StateMask:
-        """At γ = 1, the recurrent states that have a reward."""
-        return self.system.excluded & (self.rewards != 0)
-
-    def visited_for_ever(self, starts: StateMask) -> StateMask:
-        """At γ = 1, the recurrent states that `starts` lead to and that are not an end."""
-        chain = lax.stop_gradient(self.model.kernel.weighted(self.policy))
-        nowhere = jnp.zeros_like(starts)
-
-        def search() -> StateMask:
-            moves = chain.average(chain.kernel.variation(jnp.arange(len(starts), dtype=float))) > 0
-            suspects = self.system.excluded & (moves | (self.rewards != 0))
-            return suspects & reachable(chain, starts & suspects.any())
-
-        if not self.discount.near_one:
-            return nowhere
-        _ = self.system, self.rewards  # Cached properties must not be traced inside the branch.
-        return lax.cond(any_in_batch(self.discount.is_one), search, lambda: nowhere)
-
-    def values(self) -> PerState:
-        values = solve(self.system, self.rewards, may_cancel=False)
-        values = jnp.where(self.model.terminal, 0, values)
-        return self.finish(values, ~self.pays_for_ever.any())
-
-    def finish(self, result: Array, valid: Flag | bool = True) -> Array:
-        """`result`, or NaN throughout if it or its input is bad."""
-        return poison(result, self.valid & valid & jnp.isfinite(result).all())
-
-
-def average(policy: Policy, table: PerAction) -> PerState:
-    """Σ_a π(a | s) table[s, a], for a finite table."""
-    if not is_integer(policy):
-        return over_actions("sum", jnp.multiply, policy, table)
-    if table.shape[1] == 1:
-        return table[:, 0]
-    if table.shape[1] > SHORT_AXIS:
-        return jnp.take_along_axis(table, policy[:, None], axis=1, mode="clip")[:, 0]
-    return combine([jnp.where(policy == a, table[:, a], 0) for a in range(table.shape[1])], "sum")
+    problem = problem.prepare()
+    if visits_from is not None:
+        return problem.visited_for_ever(visits_from > 0)
+    unbounded = problem.unbounded
+    return jnp.where(unbounded.any(), unbounded, problem.pays_for_ever & ~problem.has_values)

@@ -12,15 +12,12 @@ from jaxmdp._src.support.arrays import (
     default_float,
     is_integer,
     is_traced,
-    max_norm,
 )
 from jaxmdp._src.support.checks import ConvergenceError, check_count, check_shape, require
 from jaxmdp._src.support.types import (
     Count,
     Flag,
     Input,
-    PerAction,
-    PerState,
     Scalar,
     pytree,
     static,
@@ -30,13 +27,6 @@ MOST_BACKUPS = 10**7
 """Plain backups give up after this many, unless the caller's `max_steps` allows more."""
 
 _DEFAULT_AIM = {np.dtype(np.float32): 1e-6, np.dtype(np.float64): 1e-9}
-_LOOSEST_PROOF = 1e-2
-
-
-def is_proven(bound: Scalar, discount: Discount, values: PerState, rewards: PerAction) -> Flag:
-    """Whether `bound` says anything. At γ = 1 an iteration can settle on values that still grow."""
-    scale = jnp.maximum(max_norm(values), max_norm(rewards))
-    return jnp.isfinite(bound) & (~discount.is_one | (bound <= _LOOSEST_PROOF * scale))
 
 
 def read_positive(value: Input, name: str) -> Any:
@@ -56,17 +46,20 @@ class Stopping:
     max_steps: Count | None
     dtype: np.dtype = static()
     """The float of the caller's inputs and results."""
+    method: str = static(default="auto")
     is_final: bool = static(default=True)
     """False for an eager attempt, which can be made again if it misses `tol`."""
 
     @classmethod
-    def read(cls, tol: Input, max_steps: Input) -> "Stopping":
+    def read(cls, tol: Input, max_steps: Input, method: str = "auto") -> "Stopping":
         if is_traced(max_steps):
             if not is_integer(as_array(max_steps, "max_steps")) or max_steps.shape:
                 raise TypeError("max_steps must be an integer.")
         elif max_steps is not None:
             max_steps = min(check_count(max_steps, "max_steps"), 2**31 - 1)
-        return cls(None if tol is None else read_positive(tol, "tol"), max_steps, default_float())
+        return cls(
+            None if tol is None else read_positive(tol, "tol"), max_steps, default_float(), method
+        )
 
     @property
     def epsilon(self) -> float:
@@ -84,12 +77,13 @@ class Stopping:
     def limit(self, default: int) -> Count:
         return jnp.asarray(default if self.max_steps is None else self.max_steps, jnp.int32)
 
-    def rounding_matters(self, discount: Discount) -> bool:
-        return self.dtype == np.float32 or discount.near_one
-
     def may_need_tight_bound(self, discount: Discount) -> bool:
-        """Whether residual / (1 − γ) may miss the target. A better bound costs another solver."""
-        return self.rounding_matters(discount) or (self.tol is not None and self.is_final)
+        """Whether residual / (1 − γ) may miss the target. A better bound costs more solves."""
+        return (
+            self.dtype == np.float32
+            or discount.near_one
+            or (self.tol is not None and self.is_final)
+        )
 
     def verdict(self, bound: Scalar, settled: Flag, steps: Count) -> tuple[Flag, Flag]:
         """Whether the iteration converged, and whether its result may be returned at all."""

@@ -1,26 +1,60 @@
-"""Ending at γ = 1: a first policy that ends wherever any can, and the loops that beat ending."""
+"""γ = 1: where a process ends, and whether the total of what it is paid on the way has a limit.
 
+A total is finite if the process ends, which means that it reaches recurrent states that pay
+nothing. It is −inf if it may reach recurrent states whose mean reward is negative. Any other
+recurrent states make it rise without bound or leave it no limit, and those are errors.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import jax
 import jax.numpy as jnp
 from jax import lax
+from jaxtyping import Array, PyTree
 
+from jaxmdp._src.bellman.dead_ends import can_reach
+from jaxmdp._src.bellman.operator import Bellman
 from jaxmdp._src.kernels import Kernel
-from jaxmdp._src.kernels.graph import can_enter, fixed_point, recurrent_states, repeatable
+from jaxmdp._src.kernels.graph import can_enter, fixed_point, reachable, recurrent_states
 from jaxmdp._src.linear import Discount, System
 from jaxmdp._src.support.batch import any_in_batch
 from jaxmdp._src.support.float64 import in_float64
-from jaxmdp._src.support.types import ActionMask, Actions, Flag, PerAction, Policy, StateMask
+from jaxmdp._src.support.types import (
+    ActionMask,
+    Actions,
+    Count,
+    Flag,
+    PerAction,
+    PerState,
+    Policy,
+    StateMask,
+)
+
+_MOST_BACKUPS = 20_000
+"""A loop whose mean reward has not been shown to be negative by then counts as an error."""
+
+
+def at_one[T](discount: Discount, compute: Callable[[], T], otherwise: T) -> T:
+    """`compute()` if γ is 1 in any member of a batch. It is compiled only if γ may be 1.
+
+    Asking about the whole batch keeps the answer shared along a sweep of γ.
+    """
+    if not discount.near_one:
+        return otherwise
+    return lax.cond(any_in_batch(discount.is_one), compute, lambda: otherwise)
+
+
+def only_at_one(discount: Discount, compute: Callable[[], PyTree], otherwise: PyTree) -> PyTree:
+    """`at_one`, but the members whose γ is below 1 get `otherwise`."""
+    found = at_one(discount, compute, otherwise)
+    return jax.tree.map(lambda new, old: jnp.where(discount.is_one, new, old), found, otherwise)
 
 
 def system_of(kernel: Kernel, policy: Policy, discount: Discount) -> System:
     """I − γP for `policy`, which at γ = 1 is stopped at its recurrent states."""
-    if not discount.near_one:
-        return System(kernel, policy, discount)
-    # Asking about the whole batch keeps the answer shared along a sweep of γ.
-    recurrent = lax.cond(
-        any_in_batch(discount.is_one),
-        lambda: in_float64(_recurrent_states, kernel, policy),
-        lambda: jnp.zeros(kernel.shape[0], bool),
-    )
+    nowhere = jnp.zeros(kernel.shape[0], bool) if discount.near_one else None
+    recurrent = at_one(discount, lambda: in_float64(_recurrent_states, kernel, policy), nowhere)
     return System(kernel, policy, discount, recurrent)
 
 
@@ -28,44 +62,180 @@ def _recurrent_states(kernel: Kernel, policy: Policy) -> StateMask:
     return recurrent_states(kernel.under(policy))
 
 
+def upsetting_actions(system: System, rewards: PerAction) -> ActionMask:
+    """The actions that would leave a recurrent state or be paid in it, and so make a total jump."""
+    assert system.recurrent is not None
+    kernel, recurrent = lax.stop_gradient(system.kernel), system.recurrent
+    none = jnp.zeros(kernel.shape, bool)
+    leaves = at_one(system.discount, lambda: can_enter(kernel, ~recurrent), none)
+    return recurrent[:, None] & (leaves | (rewards != 0))
+
+
+def visited_for_ever(system: System, rewards: PerState, starts: StateMask) -> StateMask:
+    """The recurrent states that `starts` lead to, except those that stay put and pay nothing."""
+    chain = lax.stop_gradient(system.kernel.weighted(system.policy))
+
+    def search() -> StateMask:
+        moves = chain.average(chain.kernel.variation(jnp.arange(len(starts), dtype=float))) > 0
+        suspects = system.excluded & (moves | (rewards != 0))
+        return suspects & reachable(chain, starts & suspects.any())
+
+    return at_one(system.discount, search, jnp.zeros_like(starts))
+
+
+def not_falling(system: System, rewards: PerState, paid: StateMask) -> StateMask:
+    """Some states of each class with a `paid` state, unless its mean reward is negative."""
+    rewards = lax.stop_gradient(rewards)
+    # A mean that rounding could have made negative is not.
+    rewards += 4 * jnp.finfo(rewards.dtype).eps * jnp.abs(rewards)
+    chain = lax.stop_gradient(system.kernel.weighted(system.policy))
+    rising = paid & (rewards > 0)
+
+    def search() -> StateMask:
+        mixed = system.excluded & can_reach(chain, rising)
+        limit = jnp.where((mixed & (rewards < 0)).any(), _MOST_BACKUPS, 0)
+        return _gaining(
+            lambda h: jnp.where(mixed, rewards + chain.drift(h), 0), len(paid), 0, limit
+        )
+
+    if not system.discount.near_one:
+        return rising
+    return lax.cond(any_in_batch(rising.any()), search, lambda: rising)
+
+
 def ending_policy(kernel: Kernel, rewards: PerAction, legal: ActionMask) -> Actions:
-    """Rest for free where that can go on for ever, and elsewhere head for such a state.
+    return surely_ending(kernel, rewards, legal)[1]
 
-    Policy iteration from here changes an action only for a strict gain, so it never enters a loop
-    that merely ties, and never falls below the 0 that resting earns.
+
+def surely_ending(
+    kernel: Kernel, rewards: PerAction, legal: ActionMask
+) -> tuple[ActionMask, Actions]:
+    """The actions after which the process can still be sure to end, and a policy that is.
+
+    That policy rests for free where it can for ever, and elsewhere heads for such a state. Policy
+    iteration from there never falls below the 0 that resting earns.
     """
+    free = legal & (rewards == 0)
+    rests = fixed_point(lambda kept: kept & ~can_enter(kernel, ~kept.any(axis=1)), free)
+    resting = rests.any(axis=1)
+    first = jnp.where(resting[:, None], rests, legal).argmax(axis=1).astype(jnp.int32)
 
-    def resting_actions(resting: StateMask) -> ActionMask:
-        return legal & (rewards == 0) & ~can_enter(kernel, ~resting)
+    def drop_risky(state: tuple[ActionMask, Actions, Flag]) -> tuple[ActionMask, Actions, Flag]:
+        def widen(inner: tuple[StateMask, Actions, Flag]) -> tuple[StateMask, Actions, Flag]:
+            can_end, actions, _ = inner
+            chances = jnp.where(state[0], kernel.expect(can_end.astype(float)), 0)
+            # Taking the likeliest ways in first keeps episodes short, and the solves well posed.
+            best = jnp.where(can_end, 0, chances.max(axis=1))
+            added = (best > 0) & (best >= best.max() / 4)
+            likeliest = chances.argmax(axis=1).astype(jnp.int32)
+            return can_end | added, jnp.where(added, likeliest, actions), added.any()
 
-    everywhere = jnp.ones(kernel.shape[0], bool)
-    resting = fixed_point(
-        lambda resting: resting & resting_actions(resting).any(axis=1), everywhere
-    )
-    first = jnp.where(resting[:, None], resting_actions(resting), legal).argmax(axis=1)
+        can_end, actions, _ = _until_still(widen, resting, first)
+        safe = state[0] & can_end[:, None] & ~can_enter(kernel, ~can_end)
+        return safe, actions, (safe != state[0]).any()
 
-    def widen(state: tuple[StateMask, Actions, Flag]) -> tuple[StateMask, Actions, Flag]:
-        can_end, actions, _ = state
-        chances = jnp.where(legal, kernel.expect(can_end.astype(float)), 0)
-        # Taking the likeliest ways in first keeps episodes short, and so the solves well posed.
-        best = jnp.where(can_end, 0, chances.max(axis=1))
-        added = (best > 0) & (best >= best.max() / 4)
-        return can_end | added, jnp.where(added, chances.argmax(axis=1), actions), added.any()
-
-    return lax.while_loop(lambda state: state[2], widen, (resting, first, jnp.bool_(True)))[
-        1
-    ].astype(jnp.int32)
+    return _until_still(drop_risky, legal, first)[:2]
 
 
-def profitable_loops(
-    kernel: Kernel, rewards: PerAction, legal: ActionMask, tied: ActionMask, in_debt: StateMask
+def without_new_loops(bellman: Bellman, policy: Policy, before: Policy) -> System:
+    """The system of `policy`, with the changes from `before` undone that would keep it from ending.
+
+    Such a change gains only by rounding, or else the best total is unbounded, which
+    `unbounded_state` finds afterwards.
+    """
+    kernel, discount = bellman.kernel, bellman.discount
+    if bellman.is_soft or not discount.near_one:
+        return system_of(kernel, policy, discount)
+
+    def undo(state: tuple[Actions, StateMask, Flag]) -> tuple[Actions, StateMask, Flag]:
+        recurrent = _recurrent_states(kernel, state[0])
+        closes = recurrent & (state[0] != before) & discount.is_one
+        return jnp.where(closes, before, state[0]), recurrent, closes.any()
+
+    start = policy, jnp.zeros_like(bellman.terminal)
+    policy, recurrent = at_one(discount, lambda: _until_still(undo, *start)[:2], start)
+    return System(kernel, policy, discount, recurrent)
+
+
+def unbounded_state(
+    bellman: Bellman, doomed: StateMask, gains: PerAction, tied: ActionMask, debts: PerState
+) -> Count:
+    """A state on a loop that keeps the best total from having a limit, or −1.
+
+    Args:
+        bellman: its legal actions are those that a loop may use.
+        doomed: the states that cannot be sure to end. All their loops must lose.
+        gains: rewards, or advantages, which have the same mean on any loop. Rounding has been
+            added in the doomed states, and taken off elsewhere.
+        tied: the optimal actions. Going round a loop of them for ever puts off what ending would
+            bring, so it is better than ending if the mean of the `debts` on it is positive.
+        debts: minus the optimal values.
+    """
+    legal, rewards, kernel = bellman.legal, bellman.rewards, bellman.kernel
+    pays, none = rewards > 0, jnp.zeros_like(legal)
+    # Each row holds the actions of a loop, those that it must take, what they gain, and the share
+    # of the largest gain that counts as none. The graph alone settles the last row.
+    loops = [
+        (legal, pays, gains, jnp.where(doomed, 0, 1e-6), _MOST_BACKUPS),
+        (tied, tied & (debts > 0)[:, None], debts[:, None] + none, 1e-9 + 0 * debts, _MOST_BACKUPS),
+        (legal & (rewards >= 0), pays, 1.0 * pays, 0 * debts, 0),
+    ]
+    if bellman.is_soft:
+        loops = [(legal & doomed[:, None], legal, gains, 0 * debts, _MOST_BACKUPS)]
+
+    def search(found: StateMask, loop: tuple[Array, ...]) -> tuple[StateMask, None]:
+        allowed, wanted, paid, share, limit = loop
+        usable = _lasting_actions(kernel, allowed, wanted & ~found.any())
+        inside = replace(bellman, rewards=paid, legal=usable)
+
+        def excess(bias: PerState) -> PerState:
+            return jnp.where(usable.any(axis=1), inside.best(inside.advantages(bias)), 0)
+
+        floor = share * jnp.where(usable, paid, 0).max(initial=0)
+        return found | _gaining(excess, len(found), floor, limit), None
+
+    stacked = tuple(jnp.stack(column) for column in zip(*loops[::-1], strict=True))
+    found = lax.scan(search, jnp.zeros_like(doomed), stacked)[0]
+    return jnp.where(found.any(), found.argmax(), -1).astype(jnp.int32)
+
+
+def _lasting_actions(kernel: Kernel, allowed: ActionMask, wanted: ActionMask) -> ActionMask:
+    """The `allowed` actions after which a `wanted` one can be taken again and again for ever."""
+
+    def narrow(usable: ActionMask) -> ActionMask:
+        def widen(able: StateMask) -> StateMask:
+            return able | (usable & can_enter(kernel, able)).any(axis=1)
+
+        able = fixed_point(widen, (usable & wanted).any(axis=1))
+        return usable & ~can_enter(kernel, ~able)
+
+    return fixed_point(narrow, allowed)
+
+
+def _gaining(
+    excess: Callable[[PerState], PerState], size: int, floor: PerState | float, limit: Count
 ) -> StateMask:
-    """States on a loop that may beat ending, though its actions seem only to tie.
+    """The states whose mean reward may exceed `floor`, by relative value iteration.
 
-    It may pay too little to show beside large values. Or its rewards cancel, and going round for
-    ever puts off the loss that awaits a state `in_debt`.
+    For any h, the largest `excess` Th − h bounds the best mean reward (Odoni, 1969). Half steps
+    keep periodic chains from oscillating.
     """
-    pays = legal & (rewards > 0)
-    allowed = jnp.stack([legal & (rewards >= 0), tied])
-    wanted = jnp.stack([pays, tied & in_debt[:, None] & (tied & pays).any()])
-    return lax.map(lambda masks: repeatable(kernel, *masks), (allowed, wanted)).any(axis=0)
+
+    def advance(state: tuple[PerState, PerState, Count, Flag]) -> tuple:
+        bias, before, steps, _ = state
+        gains = excess(bias)
+        is_moving = (jnp.abs(gains - before) > 1e-10 * (jnp.abs(gains) + gains.max())).any()
+        return (
+            bias + gains / 2,
+            gains,
+            steps + 1,
+            is_moving & (gains > floor).any() & (steps < limit),
+        )
+
+    start = jnp.zeros(size), jnp.zeros(size), jnp.int32(0), jnp.bool_(True)
+    return lax.while_loop(lambda state: state[3], advance, start)[1] > floor
+
+
+def _until_still(step: Callable[[tuple], tuple], *start: Array) -> tuple:
+    """Repeat `step` until the last part of its result, whether it changed anything, is false."""
+    return lax.while_loop(lambda state: state[-1], step, (*start, jnp.bool_(True)))

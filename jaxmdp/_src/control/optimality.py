@@ -3,11 +3,12 @@
 import jax.numpy as jnp
 from jax import lax
 
-from jaxmdp._src.bellman.problem import average
-from jaxmdp._src.control.search import Control, Progress
-from jaxmdp._src.kernels.kernel import over_actions
+from jaxmdp._src.bellman.bounds import error_bound, perturbation_bound, totals
+from jaxmdp._src.bellman.operator import Bellman, average
+from jaxmdp._src.bellman.stopping import Stopping
+from jaxmdp._src.bellman.undiscounted import system_of
+from jaxmdp._src.control.search import DONE, Search
 from jaxmdp._src.linear.accuracy import ROUNDING
-from jaxmdp._src.linear.bounds import SAFETY, accumulate, advantage_noise
 from jaxmdp._src.support.arrays import max_norm
 from jaxmdp._src.support.batch import any_in_batch
 from jaxmdp._src.support.types import ActionMask, PerAction, Scalar
@@ -16,76 +17,66 @@ _MIXING_STEPS = 1e3
 """Two states' errors are taken to differ by at most this many residuals, when judging ties."""
 
 
-def certify(control: Control, progress: Progress) -> tuple[Scalar, ActionMask]:
-    """The error bound and the optimal actions."""
-    chooser, stopping, discount = control.chooser, control.stopping, control.discount
-    advantages, size = progress.advantages, max_norm(progress.values)
-    epsilon = stopping.epsilon
-    noise = _noise(control, progress, crude=not stopping.rounding_matters(discount))
-    # The advantages are those of the values before their last rounding.
-    rounding = 2 * epsilon * size
-    best = chooser.largest(advantages)
+def advantage_noise(bellman: Bellman, stopping: Stopping, end: Search) -> PerAction:
+    """How far rounding, of the model or in the search, can have moved each advantage."""
+
+    def rounding(crude: bool) -> PerAction:
+        return bellman.rounding(end.values, stopping.epsilon, crude=crude)
+
+    if stopping.may_need_tight_bound(bellman.discount):
+        noise = rounding(False)
+    else:
+        # A search that ended in its first phase has values of about one size.
+        noise = lax.cond(
+            any_in_batch(end.noise == 0), lambda: rounding(False), lambda: rounding(True)
+        )
+    if bellman.is_soft:
+        entropy = bellman.best(end.advantages) - bellman.largest(end.advantages)
+        noise += (
+            4 * (stopping.epsilon + ROUNDING) * (1 + jnp.log(noise.shape[1])) * entropy[:, None]
+        )
+    return noise + end.noise
+
+
+def optimal_actions(bellman: Bellman, end: Search, noise: PerAction) -> ActionMask:
+    """The actions within rounding of the chosen one, on the scale of each state's own values."""
+    discount, advantages = bellman.discount, end.advantages
+    actions = bellman.argmax(advantages) if bellman.is_soft else end.policy
+    residuals = jnp.abs(bellman.earned(advantages, end.policy))
+    share = jnp.where(end.gross > 0, residuals / end.gross, 0).max()
+    share *= jnp.minimum(2 / discount.complement, _MIXING_STEPS)
+    share += jnp.where(discount.is_one, 32 * ROUNDING, 0)
+    doubt = jnp.where(end.phase == DONE, share * end.gross, 0)
+    return bellman.legal & (
+        advantages + noise >= (average(actions, advantages - noise) - doubt)[:, None]
+    )
+
+
+def distance_to_optimum(
+    bellman: Bellman, stopping: Stopping, end: Search, noise: PerAction
+) -> Scalar:
+    discount, advantages, policy = bellman.discount, end.advantages, end.policy
+    size = max_norm(end.values)
     # An action that is further from the best than its noise cannot matter.
-    best_noise = (
-        over_actions(
-            "max",
-            lambda legal, a, n: jnp.where(legal, a + n, -jnp.inf),
-            chooser.legal,
-            advantages,
-            noise,
-        )
-        - best
-    )
-    if chooser.temperature is not None:
-        best_noise = chooser.largest(noise)
-    residuals = jnp.abs(chooser.best(advantages))
-    rough = (residuals + best_noise).max() / discount.complement
+    low, high = bellman.best(advantages - noise), bellman.best(advantages + noise)
+    rough = jnp.maximum(high, -low).max() / discount.complement
     rough = jnp.where(discount.is_one, jnp.inf, rough)
+    rough = jnp.where(end.is_clear, perturbation_bound(stopping, end.gross), rough)
 
-    bound = rough
-    if stopping.may_need_tight_bound(discount):
-        is_loose = progress.settled & (SAFETY * rough + rounding > stopping.target(size))
-        tight = lax.cond(
-            any_in_batch(is_loose), lambda: _tight_bound(control, progress), lambda: rough
+    def tight() -> Scalar:
+        """V* is at least the policy's own values, and at most any vector that no backup raises."""
+        shortfall = bellman.earned(advantages, policy)
+        (error, doubt, lifetime), neglected = totals(
+            system_of(bellman.kernel, policy, discount),
+            shortfall,
+            average(policy, noise),
+            jnp.where(discount.is_one, jnp.ones_like(shortfall), 0),
+            rounding=stopping.epsilon * size,
         )
-        bound = jnp.where(is_loose, jnp.fmin(rough, tight), rough)
+        above = error + 1.25 * doubt
+        excess = jnp.maximum(bellman.best(bellman.advantages(above, advantages + noise)).max(), 0)
+        # At γ = 1 nothing bounds every policy's lifetime, so the excess is charged for this one's.
+        steps = jnp.where(discount.is_one, 1 + lifetime.max(), 1 / discount.complement)
+        return (jnp.abs(error) + 1.25 * doubt).max() + 2.25 * neglected + excess * steps
 
-    residual = residuals.max()
-    doubt = residual * jnp.minimum(2 / discount.complement, _MIXING_STEPS) + ROUNDING * jnp.where(
-        discount.is_one, 32 * size, 0
-    )
-    doubt = jnp.where(progress.settled, doubt, 0)
-    return SAFETY * bound + rounding, chooser.legal & (
-        advantages + noise >= (best - best_noise - doubt)[:, None]
-    )
-
-
-def _noise(control: Control, progress: Progress, *, crude: bool) -> PerAction:
-    epsilon, temperature = jnp.asarray(control.stopping.epsilon), control.chooser.temperature
-    noise = advantage_noise(
-        control.kernel, control.rewards, control.discount, progress.values, epsilon, crude=crude
-    )
-    if temperature is None:
-        return noise
-    return noise + (epsilon + ROUNDING) * temperature * (1 + jnp.log(noise.shape[1]))
-
-
-def _tight_bound(control: Control, progress: Progress) -> Scalar:
-    """V* is at least the policy's own values, and at most any vector that no backup raises."""
-    chooser, discount, policy = control.chooser, control.discount, progress.policy
-    noise = _noise(control, progress, crude=False)
-    shortfall = chooser.earned(progress.advantages, policy)
-    (error, doubt, lifetime), neglected = accumulate(
-        control.system(policy),
-        shortfall,
-        average(policy, noise),
-        jnp.where(discount.is_one, jnp.ones_like(shortfall), 0),
-        rounding=control.stopping.epsilon * max_norm(progress.values),
-    )
-    above = error + 1.25 * doubt
-    excess = jnp.maximum(
-        chooser.best(control.advantages(progress.advantages + noise, above)).max(), 0
-    )
-    # At γ = 1 nothing bounds every policy's lifetime, so the excess is charged for this one's.
-    steps = jnp.where(discount.is_one, 1 + lifetime.max(), 1 / discount.complement)
-    return (jnp.abs(error) + 1.25 * doubt).max() + 2.25 * neglected + excess * steps
+    return error_bound(stopping, discount, size, end.phase == DONE, rough, tight)

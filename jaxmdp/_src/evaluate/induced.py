@@ -14,7 +14,20 @@ from jaxmdp._src.support.types import Input
 def induced_mrp(mdp: MDP, policy: Input) -> MRP:
     """The MRP with P(s' | s) = Σ_a π(a | s) P(s' | s, a), and the rewards averaged likewise.
 
-    It is stored as the MDP is: a sparse or function model stays one.
+    Args:
+        mdp: the model.
+        policy: probabilities (S, A) or integer actions (S,).
+
+    Returns:
+        An `MRP`, stored as the MDP is: a sparse or function model stays one.
+
+    Raises:
+        ValueError: if the policy is not a distribution, or takes a masked action.
+
+    Example:
+        >>> import jaxmdp as jm
+        >>> jm.induced_mrp(jm.MDP([[[1.0]] * 2], [[1, 3]]), [[0.5, 0.5]])
+        MRP(1 state, dense; rewards [2])
     """
     problem = Problem.read(mdp, 0.0, policy, needs_actions=True)
     parts = _induce(problem)
@@ -24,16 +37,14 @@ def induced_mrp(mdp: MDP, policy: Input) -> MRP:
 
 @entry_point
 def _induce(problem: Problem) -> Parts:
-    evaluator, parts = problem.prepare(), problem.model.parts
-    if is_integer(evaluator.policy):
+    problem, parts = problem.prepare(), problem.model.parts
+    if is_integer(problem.policy):
         kernel = (
-            parts.kernel
-            if problem.model.num_actions == 1
-            else parts.kernel.select(evaluator.policy)
+            parts.kernel if problem.model.num_actions == 1 else parts.kernel.select(problem.policy)
         )
     else:
-        kernel = parts.kernel.merge(evaluator.probabilities)
-    rewards = evaluator.finish(evaluator.rewards)[:, None]
+        kernel = parts.kernel.merge(problem.probabilities)
+    rewards = problem.finish(problem.rewards)[:, None]
     return parts._replace(
         kernel=kernel, rewards=rewards, payoffs=None, legal=jnp.ones_like(rewards)
     )

@@ -4,8 +4,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxmdp._src.bellman.problem import Evaluator, Problem
-from jaxmdp._src.evaluate.horizon import distributions, finite_occupancy
+from jaxmdp._src.bellman.problem import Problem
+from jaxmdp._src.evaluate.horizon import distributions, occupancy_within
 from jaxmdp._src.linear import solve
 from jaxmdp._src.linear.inverse import inverse
 from jaxmdp._src.model import MDP, Model
@@ -26,13 +26,25 @@ def state_occupancy(
 ) -> PerState:
     """ρ(s) = (1 − γ) Σ_t γ^t Pr(s_t = s), from the model's initial distribution.
 
-    `normalize=False` drops the factor 1 − γ, which gives expected discounted visits; at γ = 1 the
-    states where episodes end then count none. With a `horizon` the sum has that many terms, and
-    normalising divides by the sum of their weights.
+    Args:
+        model: an `MRP` or an `MDP`.
+        gamma: the discount factor, from 0 to 1.
+        policy: probabilities (S, A) or integer actions (S,). An MRP takes none.
+        normalize: if false, drop the factor 1 − γ, which gives expected discounted visits. Only
+            these exist at γ = 1, where the states in which episodes end count none.
+        horizon: sum only this many terms. Normalising then divides by the sum of their weights.
 
-    >>> import jaxmdp as jm
-    >>> jm.state_occupancy(jm.MRP([[0, 1], [0, 1]], [0, 0], initial=0), 0.75).tolist()
-    [0.25, 0.75]
+    Returns:
+        ρ, of shape (S,).
+
+    Raises:
+        ValueError: if an argument is out of range, or the policy takes a masked action.
+        ConvergenceError: if, at γ = 1, some state is visited for ever.
+
+    Example:
+        >>> import jaxmdp as jm
+        >>> jm.state_occupancy(jm.MRP([[0, 1], [0, 1]], [0, 0], initial=0), 0.75).tolist()
+        [0.25, 0.75]
     """
     problem = Problem.read(model, gamma, policy, horizon)
     check_normalizable(problem, normalize)
@@ -42,21 +54,77 @@ def state_occupancy(
 def occupancy(
     mdp: MDP, gamma: Input, policy: Input, *, normalize: bool = True, horizon: int | None = None
 ) -> PerAction:
-    """ρ(s, a) = ρ(s) π(a | s). The options are those of `state_occupancy`."""
+    """ρ(s, a) = ρ(s) π(a | s).
+
+    Args:
+        mdp: the model.
+        gamma: the discount factor, from 0 to 1.
+        policy: probabilities (S, A) or integer actions (S,).
+        normalize: if false, drop the factor 1 − γ, which gives expected discounted visits. Only
+            these exist at γ = 1, where the states in which episodes end count none.
+        horizon: sum only this many terms. Normalising then divides by the sum of their weights.
+
+    Returns:
+        ρ, of shape (S, A). A terminal state's mass is spread evenly over its legal actions.
+
+    Raises:
+        ValueError: if an argument is out of range, or the policy takes a masked action.
+        ConvergenceError: if, at γ = 1, some state is visited for ever.
+
+    Example:
+        >>> import jaxmdp as jm
+        >>> jm.occupancy(jm.MDP([[[1.0]] * 2], [0]), 0.5, [[0.25, 0.75]]).tolist()
+        [[0.25, 0.75]]
+    """
     problem = Problem.read(mdp, gamma, policy, horizon, needs_actions=True)
     check_normalizable(problem, normalize)
     return problem.verified(exact_occupancy(problem, bool(normalize)), visits_from=mdp.initial)
 
 
 def state_distribution(model: Model, policy: Input = None, *, horizon: int) -> Float[Array, "T S"]:
-    """Pr(s_t = s) for t from 0 to `horizon` − 1."""
+    """Pr(s_t = s) for t from 0 to `horizon` − 1, from the model's initial distribution.
+
+    Args:
+        model: an `MRP` or an `MDP`.
+        policy: probabilities (S, A) or integer actions (S,), with time first if it changes.
+        horizon: the number of time steps.
+
+    Returns:
+        An array of shape (horizon, S).
+
+    Raises:
+        ValueError: if an argument is out of range, or the policy takes a masked action.
+
+    Example:
+        >>> import jaxmdp as jm
+        >>> jm.state_distribution(jm.MRP([[0, 1], [1, 0]], [0, 0], initial=0), horizon=2).tolist()
+        [[1.0, 0.0], [0.0, 1.0]]
+    """
     problem = Problem.read(model, 0.0, policy, check_count(horizon, "horizon"))
     check_fits("The distributions", (horizon, model.num_states), 8, "Use a shorter horizon.")
     return problem.verified(_distributions(problem))
 
 
 def successor_matrix(model: Model, gamma: Input, policy: Input = None) -> Matrix:
-    """M = (I − γP)⁻¹, whose row s holds the expected discounted visits from s. It is dense."""
+    """M = (I − γP)⁻¹, whose row s holds the expected discounted visits from s.
+
+    Args:
+        model: an `MRP` or an `MDP`.
+        gamma: the discount factor, from 0 to 1.
+        policy: probabilities (S, A) or integer actions (S,). An MRP takes none.
+
+    Returns:
+        M, a dense array of shape (S, S).
+
+    Raises:
+        ValueError: if an argument is out of range, or the policy takes a masked action.
+        ConvergenceError: if, at γ = 1, some state is visited for ever.
+
+    Example:
+        >>> import jaxmdp as jm
+        >>> jm.successor_matrix(jm.MRP([[0, 1], [0, 1]], [0, 0]), 0.5).tolist()
+        [[1.0, 1.0], [0.0, 2.0]]
+    """
     problem = Problem.read(model, gamma, policy)
     advice = "For one row use state_occupancy(..., normalize=False), and for one column use values."
     check_fits("A successor matrix", (model.num_states,) * 2, default_float().itemsize, advice)
@@ -81,34 +149,36 @@ def _nonnegative(visits: Array) -> Array:
     return with_derivative(jnp.maximum(visits, 0), visits)
 
 
-def _visits(evaluator: Evaluator, normalize: bool) -> PerState:
-    initial, discount = evaluator.model.initial, evaluator.discount
-    visits = _nonnegative(solve(evaluator.system, initial, transpose=True))
+def _visits(problem: Problem, normalize: bool) -> PerState:
+    initial, discount = problem.model.initial, problem.discount
+    visits = _nonnegative(solve(problem.system, initial, transpose=True))
     if normalize:
-        return evaluator.finish(discount.complement * visits, ~discount.is_one)
-    return evaluator.finish(visits, ~evaluator.visited_for_ever(initial > 0).any())
+        return problem.finish(discount.complement * visits, ~discount.is_one)
+    return problem.finish(visits, ~problem.visited_for_ever(initial > 0).any())
 
 
-@entry_point(static_argnames="normalize")
+@entry_point(static_argnames="normalize", work=Problem.horizon_work)
 def _state_occupancy(problem: Problem, normalize: bool) -> PerState:
     if problem.horizon is not None:
-        return finite_occupancy(problem, normalize).sum(axis=1)
+        return occupancy_within(problem.prepare(), normalize).sum(axis=1)
     return _visits(problem.prepare(), normalize)
 
 
-@entry_point(static_argnames="normalize")
+@entry_point(static_argnames="normalize", work=Problem.horizon_work)
 def exact_occupancy(problem: Problem, normalize: bool) -> PerAction:
     if problem.horizon is not None:
-        return finite_occupancy(problem, normalize)
-    evaluator = problem.prepare()
-    return evaluator.finish(_visits(evaluator, normalize)[:, None] * evaluator.probabilities)
+        return occupancy_within(problem.prepare(), normalize)
+    problem = problem.prepare()
+    return problem.finish(_visits(problem, normalize)[:, None] * problem.probabilities)
 
 
-_distributions = entry_point(distributions)
+@entry_point(work=Problem.horizon_work)
+def _distributions(problem: Problem) -> Float[Array, "T S"]:
+    return distributions(problem.prepare())
 
 
 @entry_point
 def _successor_matrix(problem: Problem) -> Matrix:
-    evaluator, num_states = problem.prepare(), problem.model.num_states
-    ends = ~evaluator.visited_for_ever(jnp.ones(num_states, bool)).any()
-    return evaluator.finish(_nonnegative(inverse(evaluator.system)), ends)
+    problem, num_states = problem.prepare(), problem.model.num_states
+    ends = ~problem.visited_for_ever(jnp.ones(num_states, bool)).any()
+    return problem.finish(_nonnegative(inverse(problem.system)), ends)

@@ -37,19 +37,6 @@ def reachable(chain: Chain, sources: StateMask) -> StateMask:
     return fixed_point(lambda seen: seen | (chain.push(seen.astype(float)) > 0), sources)
 
 
-def repeatable(kernel: Kernel, allowed: ActionMask, wanted: ActionMask) -> StateMask:
-    """The states with a `wanted` action, if `allowed` ones can go on taking such for ever."""
-
-    def narrow(usable: ActionMask) -> ActionMask:
-        def widen(able: StateMask) -> StateMask:
-            return able | (usable & can_enter(kernel, able)).any(axis=1)
-
-        able = fixed_point(widen, (usable & wanted).any(axis=1))
-        return usable & ~can_enter(kernel, ~able)
-
-    return (fixed_point(narrow, allowed) & wanted).any(axis=1)
-
-
 def class_roots(chain: Chain) -> StateMask:
     """The highest-numbered state of each recurrent class.
 

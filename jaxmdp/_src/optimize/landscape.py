@@ -13,7 +13,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import PyTree
 
-from jaxmdp._src.bellman.problem import Evaluator, Problem, average
+from jaxmdp._src.bellman.operator import average
+from jaxmdp._src.bellman.problem import Problem
 from jaxmdp._src.linear import Discount, System, solve, solve_and_keep
 from jaxmdp._src.model import MDP
 from jaxmdp._src.model.policy import softmax_policy
@@ -115,7 +116,7 @@ def _value_jvp(primals: tuple[Landscape, PyTree], tangents: tuple) -> tuple[Scal
 
 
 def _advantages(
-    evaluator: Evaluator,
+    evaluator: Problem,
     evaluate: Callable[..., PerState],
     occupancy: PerAction,
     rewards: PerAction,

@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Int, PyTree, UInt32
 
-from jaxmdp._src.bellman.problem import Evaluator, Problem
+from jaxmdp._src.bellman.problem import Problem
 from jaxmdp._src.linear import Discount
 from jaxmdp._src.model import Model
 from jaxmdp._src.model.policy import probabilities_of
@@ -72,7 +72,7 @@ class Episodes:
         cls,
         key: Array,
         problem: Problem,
-        evaluator: Evaluator,
+        evaluator: Problem,
         count: int,
         valid: Flag,
         patience: Count | None,

@@ -9,7 +9,7 @@ from jax import lax
 from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxmdp._src.bellman.problem import Evaluator, Problem
+from jaxmdp._src.bellman.problem import Problem
 from jaxmdp._src.evaluate.horizon import finite_values
 from jaxmdp._src.linear import solve
 from jaxmdp._src.model import Model
@@ -213,7 +213,7 @@ def _sample_returns(tasks: Int[Array, "tasks"], job: Episodes) -> _Sample:
     )[1]
 
 
-def _truncation_bound(problem: Problem, evaluator: Evaluator, steps: Count) -> Scalar:
+def _truncation_bound(problem: Problem, evaluator: Problem, steps: Count) -> Scalar:
     model, discount = problem.model, evaluator.discount
     if problem.is_timed:
         return jnp.zeros(())  # The policy itself ends at the horizon.

@@ -23,12 +23,9 @@ _STAGE_SECONDS = 0.5
 _FASTEST_GROWTH = 4
 
 
-def progress_bar(
-    description: str, total: int | None = None, unit: str = "step", *, at_once: bool = False
-) -> Any:
+def progress_bar(description: str, total: int | None = None, unit: str = "step") -> Any:
     """A bar that appears only once the work has taken a while. TQDM_DISABLE=1 hides it."""
-    delay = 0 if at_once else _QUIET_SECONDS
-    return tqdm(total=total, desc=description, unit=unit, delay=delay, leave=False)
+    return tqdm(total=total, desc=description, unit=unit, delay=_QUIET_SECONDS, leave=False)
 
 
 def is_eager(*arguments: PyTree) -> bool:

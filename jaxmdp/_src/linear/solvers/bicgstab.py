@@ -9,7 +9,6 @@ from jaxmdp._src.linear import tuning
 from jaxmdp._src.linear.group import Attempt, Group
 from jaxmdp._src.linear.preconditioner import Preconditioner
 from jaxmdp._src.linear.refinement import Correction, refine
-from jaxmdp._src.linear.system import Equation
 from jaxmdp._src.support.arrays import dot
 from jaxmdp._src.support.types import Count, Flag, PerState, Scalar
 
@@ -126,7 +125,7 @@ def _iterate(inverse: Preconditioner, begun: _Round, wanted: Scalar, max_steps: 
     """One round. With α = ω = 1 and β = 0, its steps are those of the preconditioner alone."""
     equation, rhs, is_plain = inverse.equation, begun.residual, begun.is_backing_up
     # A sparse right-hand side is soon orthogonal to the residuals, so it makes a poor shadow.
-    shadow = rhs + begun.norm / len(rhs) * _scrambled(equation)
+    shadow = rhs + begun.norm / len(rhs) * scrambled(len(rhs))
 
     def advance(state: _Iterate) -> _Iterate:
         stride, image = inverse.apply(state.direction, begun.power)
@@ -161,7 +160,7 @@ def _iterate(inverse: Preconditioner, begun: _Round, wanted: Scalar, max_steps: 
     return lax.while_loop(unfinished, advance, start)
 
 
-def _scrambled(equation: Equation) -> PerState:
+def scrambled(length: int) -> PerState:
     """A fixed vector with entries in [0, 1) that shares no structure with any model."""
-    position = jnp.arange(1.0, len(equation.rhs) + 1)
+    position = jnp.arange(1.0, length + 1)
     return (position * position * 0.6180339887498949) % 1

@@ -1,0 +1,41 @@
+"""The thresholds of policy iteration, each with its reason. None affects a certified answer."""
+
+from jaxmdp._src.kernels import Kernel
+from jaxmdp._src.linear import tuning
+from jaxmdp._src.linear.factors import factoring_chunk
+
+FORCING = 0.1
+"""While much of the policy is changing, an evaluation cuts its residual only by this factor."""
+TIGHTENING = 0.95
+MOST_REFINEMENTS = 8
+"""Each gains some ten digits, so a search that needs more has met its rounding."""
+STAGE_WORK = 2**30
+"""An eager search first returns to Python after about this many transitions' worth of backups."""
+BACKUPS_PER_STEP = 8
+"""About what one loose step costs."""
+SPARSE_LOOKAHEAD = 64
+"""An exact sparse solve costs at least this many backups."""
+
+
+def settling(num_actions: int) -> float:
+    """The residual to leave, for each share of the policy that changed.
+
+    The more actions there are, the more an improvement costs, and the sooner it pays to be exact.
+    """
+    return min(30.0, (5.6 / num_actions) ** 4)
+
+
+def lookahead(kernel: Kernel) -> int:
+    """How many backups cost as much as one exact evaluation."""
+    num_states, num_actions = kernel.shape
+    if num_states < tuning.ITERATE_WARM_FROM:
+        return 1
+    dense = max(1, int(tuning.DENSE_LU_PRODUCTS * num_states / num_actions))
+    return dense if kernel.is_dense else SPARSE_LOOKAHEAD
+
+
+def searches_together(kernel: Kernel) -> int:
+    """How many of a batch a CPU takes at once: what fits its cache, or fills its cores with LUs."""
+    num_states = kernel.shape[0]
+    fewest = min(8, factoring_chunk(num_states)) if num_states < tuning.ITERATE_FROM else 1
+    return max(tuning.CACHE_ENTRIES // (4 * kernel.size), fewest)
