@@ -171,3 +171,14 @@ def test_power_iteration_is_certified_only_where_it_is_right():
     masses, are_certified = jax.jit(jax.vmap(iterate))(np.array([rows, wells, cycle]))
     assert are_certified.tolist() == [True, False, False]
     np.testing.assert_allclose(masses[0], np.array([2, 1, 2 * rare, 2 * rare**2, 0]) / 3, 1e-9)
+
+
+def test_the_rounding_of_shaped_rewards_makes_no_loop_worth_taking(float32):
+    lake = jm.examples.gridworld(["S...", ".X.X", "...X", "X..G"], slip=2 / 3, sparse=False)
+    transitions, is_open = np.asarray(lake.transitions, float), ~np.asarray(lake.terminal)
+    for seed in range(8):
+        potential = np.random.default_rng(seed).normal(size=16) * is_open
+        shaping = (transitions @ potential - potential[:, None]) * is_open[:, None]
+        shaped = jm.MDP(transitions, np.asarray(lake.rewards) + shaping, terminal=~is_open)
+        bias = jm.solve_average(shaped).bias + potential
+        np.testing.assert_allclose(bias, jm.solve_average(lake).bias, atol=1e-5)

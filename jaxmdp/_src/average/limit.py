@@ -24,6 +24,7 @@ from jaxmdp._src.support.types import Count, Flag, PerState, Policy
 _MOST_VISITS = 1e3
 """An anchor is replaced if another state of its class is visited this many times as often."""
 _MOST_ATTEMPTS = 4
+_GLANCE_STEPS = 32
 _SURVEY_STEPS = 1e7, 1e60
 """How long the chain runs to find its most visited states: at first, and if that failed."""
 _SURVEY_SLACK = 1e-3
@@ -118,11 +119,18 @@ def with_good_anchors[T](
 
     The bias loses as many digits as the wait for an anchor has, and against a drift that wait is
     exponentially long. So each anchor must be a much visited state of its class. It is taken from a
-    `guess` at the stationary distributions, or from a survey if that is 0, and then checked.
+    `guess` at the stationary distributions, which may be 0, or failing that from a survey. Then it
+    is checked.
     """
     kernel, policy = kernel.collapsed(policy)
-    unanchored = Classes.of(kernel.under(policy))
+    chain = kernel.under(policy)
+    unanchored = Classes.of(chain)
     recurrent = unanchored.recurrent.astype(float)
+    if kernel.is_dense or kernel.has_entries:
+        # A few steps usually show the drift. Where they mislead, a direct solve soon says so.
+        steps = jnp.where(guess.any(), 0, _GLANCE_STEPS)
+        guess = jnp.where(guess.any(), guess, recurrent)
+        guess = lax.fori_loop(0, steps, lambda _, mass: mass + chain.push(mass), guess)
 
     def survey(is_first: Flag) -> PerState:
         leak = 1 / jnp.where(is_first, *_SURVEY_STEPS)

@@ -26,12 +26,16 @@ from jaxmdp._src.support.checks import ConvergenceError, has_failed, poison
 from jaxmdp._src.support.entry import entry_point
 from jaxmdp._src.support.float64 import in_float64
 from jaxmdp._src.support.summary import result
-from jaxmdp._src.support.types import Actions, Count, Flag, Input, PerAction, PerState, Scalar
+from jaxmdp._src.support.types import Actions, Count, Flag, Input, PerAction, PerState
 
 _WARM_GAMMA = 1 - 2**-13
 """The search starts from this γ's optimal policy. A poor one can wander too long to evaluate."""
 _FINEST_TIE, _FINEST_AFTER_CYCLE = 1e-13, 1e-15
 """Float64's own arithmetic is coarser than the rounding of a float64 model."""
+_TIE_WIDTHS = 1, 4, 16, 64, 1 / 16, 1e-3, 1e-6, 1e-9
+"""In roundings, after each cycle of policies. A cycle means that a lead lies at the edge of a tie.
+Mostly it is rounding that has added up along a loop, so ties are widened before they are narrowed.
+"""
 
 
 @result(gain="S", bias="S", distribution="S", policy="S A", actions="S")
@@ -132,7 +136,7 @@ class _Progress(NamedTuple):
     improved: Actions
     checkpoint: Actions
     """The policy at the last step that was a power of 2. Meeting it again means a cycle (Brent)."""
-    epsilon: Scalar
+    cycles: Count
     evaluations: Count
 
 
@@ -145,23 +149,24 @@ def _iterate(
 
     def advance(state: _Progress) -> _Progress:
         actions, count = state.improved, state.evaluations + 1
+        width = jnp.array(_TIE_WIDTHS).at[state.cycles].get(mode="clip")
+        epsilon = jnp.maximum(width * ranker.epsilon, _FINEST_AFTER_CYCLE)
 
         def read(limit: LimitingMatrix) -> tuple[Terms, Actions]:
-            improved, gain, bias = replace(ranker, epsilon=state.epsilon).improve(actions, limit)
+            improved, gain, bias = replace(ranker, epsilon=epsilon).improve(actions, limit)
             is_last = (improved == actions).all() | (count > step_limit)
             return [gain, bias, lax.cond(is_last, limit.push, jnp.zeros_like, initial)], improved
 
         (terms, improved), classes, stationary = with_good_anchors(
             read, ([zeros] * 3, actions), ranker.kernel, actions, state.evaluated.stationary
         )
-        # A small loss that passes for a tie can grow under the next policy, and be undone there.
         is_cycling = (improved == state.checkpoint).all()
         return _Progress(
             Anchored(terms, classes, stationary),
             actions,
             improved,
             jnp.where(count & (count - 1) == 0, improved, state.checkpoint),
-            jnp.maximum(state.epsilon / jnp.where(is_cycling, 16, 1), _FINEST_AFTER_CYCLE),
+            state.cycles + is_cycling,
             count,
         )
 
@@ -172,7 +177,7 @@ def _iterate(
 
     no_classes = Classes(zeros > 0, zeros > 0, actions)
     nothing = Anchored([zeros] * 3, no_classes, zeros)
-    start = _Progress(nothing, actions, actions, actions, ranker.epsilon, jnp.int32(0))
+    start = _Progress(nothing, actions, actions, actions, jnp.int32(0), jnp.int32(0))
     end = lax.while_loop(goes_on, advance, start)
     converged = (end.improved == end.actions).all() & (end.evaluations <= step_limit)
     return end.evaluated, end.actions, converged, jnp.minimum(end.evaluations, step_limit)
