@@ -22,15 +22,6 @@ from jaxmdp._src.bellman.dead_ends import avoiding_dead_ends
 from jaxmdp._src.bellman.problem import numerical_failure
 from jaxmdp._src.bellman.undiscounted import ending_policy
 from jaxmdp._src.constrained.mixture import Mixer, Mixture, PerCost
-from jaxmdp._src.constrained.pricing import (
-    NOISE,
-    Choices,
-    Table,
-    best_total,
-    least_size,
-    paying,
-    uncertified,
-)
 from jaxmdp._src.control.solve import solve
 from jaxmdp._src.evaluate.occupancy import occupancy
 from jaxmdp._src.model import MDP, read_gamma
@@ -43,11 +34,15 @@ from jaxmdp._src.support.staging import progress_bar
 from jaxmdp._src.support.summary import result
 from jaxmdp._src.support.types import Input, PerAction, Scalar
 
+type _Table = Float[np.ndarray, "S A"]
+type _Choices = Int[np.ndarray, "S"]
 type _Tables = Float[np.ndarray, "1+C S A"]
 """The rewards, and then each cost."""
 
 type _Totals = Float[np.ndarray, "1+C"]
 
+_NOISE = 1e-13
+"""What rounding may leave in a float64 sum, relative to the sizes of its terms."""
 _GAP = 1e-12
 """The search ends when no policy gains more than this."""
 _NEGLIGIBLE = 1e-9
@@ -170,19 +165,35 @@ def _without_dead_ends(mdp: MDP) -> tuple[MDP, Bool[np.ndarray, "S A"]]:
     )
     legal, parts = np.where(doomed[:, None], mdp.parts.legal, safe), mdp.parts
     parts = parts._replace(legal=to_device(legal), dead_ends=0 * parts.dead_ends)
-    return paying(mdp.of(parts, mdp.labels), np.asarray(parts.rewards) * safe), safe
+    return _paying(mdp.of(parts, mdp.labels), np.asarray(parts.rewards) * safe), safe
 
 
-def _visits(mdp: MDP, gamma: float, policy: Input, tables: _Tables) -> Table:
+def _paying(mdp: MDP, rewards: _Table) -> MDP:
+    return mdp.of(mdp.parts._replace(rewards=to_device(rewards), payoffs=None), mdp.labels)
+
+
+def _least_size(table: _Table) -> float:
+    """The smallest magnitude that is not 0, or 1 if there is none."""
+    return float(abs(table[table != 0]).min()) if table.any() else 1.0
+
+
+def _uncertified(reason: str) -> ConvergenceError:
+    return ConvergenceError(
+        f"The constrained optimum cannot be certified: {reason}. If a huge reward or cost stands "
+        "for a forbidden action, mask the action instead. Otherwise use a smaller gamma."
+    )
+
+
+def _visits(mdp: MDP, gamma: float, policy: Input, tables: _Tables) -> _Table:
     # At γ = 1, a state where the process rests is an end only if it neither pays nor costs.
-    counted = paying(mdp, np.abs(tables).sum(axis=0))
+    counted = _paying(mdp, np.abs(tables).sum(axis=0))
     return np.asarray(occupancy(counted, gamma, policy, normalize=False))
 
 
 class _Column(NamedTuple):
     """A deterministic policy. In its totals and their sizes the return comes first."""
 
-    actions: Choices
+    actions: _Choices
     totals: _Totals
     sizes: _Totals
     ends: bool
@@ -202,18 +213,18 @@ class _Search:
         """Find a mixture within the budgets, which are stretched if they miss only by rounding."""
         # The best policy for each table alone is a good beginning.
         alone = np.diag(np.append(1, -np.ones(len(self.budgets))))
-        self.columns += [self._propose(weights) for weights in alone]
+        self.columns += [self._best_at(weights)[0] for weights in alone]
         nearest = self._approach(self.budgets)
         if self.mixer.is_within_budgets:
             return
         spent = self._approach(self.budgets + rounding * abs(self.budgets))
         if not self.mixer.is_within_budgets:
-            least = np.array([self._prove(weights)[0].totals for weights in alone[1:]])
+            least = np.array([column.totals for column in self.columns[1 : len(alone)]])
             raise self._infeasible(least[:, 1:].diagonal(), nearest, positions)
         self.budgets = np.maximum(self.budgets, spent)
         self._approach(self.budgets)
 
-    def maximize(self) -> tuple[Table, PerCost]:
+    def maximize(self) -> tuple[_Table, PerCost]:
         """The optimal policy and the multipliers."""
         (weights, prices), bound = self._generate(1, self.mixer.highest_return)
         ceiling = bound + prices @ self.budgets
@@ -237,14 +248,14 @@ class _Search:
                 "No stationary policy follows the best plan found, which is to stay in a state "
                 "for ever only some of the time. Use gamma < 1."
             )
-        raise uncertified(
+        raise _uncertified(
             f"the policy found returns {totals[0]:.10g} where {ceiling:.10g} may be possible, and "
             f"spends {totals[1:].tolist()} of the budgets {self.budgets.tolist()}"
         )
 
     def _approach(self, budgets: PerCost) -> PerCost:
         """The costs of a mixture that is within `budgets`, or else as near as can be."""
-        units = np.where(budgets != 0, abs(budgets), [least_size(t) for t in self.tables[1:]])
+        units = np.where(budgets != 0, abs(budgets), [_least_size(t) for t in self.tables[1:]])
         self.mixer = Mixer(budgets, units)
         for column in self.columns:
             self._offer(column)
@@ -252,7 +263,7 @@ class _Search:
         spent = weights @ np.array([column.totals[1:] for column in self.columns])
         sizes = weights @ np.array([column.sizes[1:] for column in self.columns])
         if bound + prices @ spent > self._agreement(self.columns) * prices @ sizes:
-            raise uncertified("rounding hides whether the budgets can be met")
+            raise _uncertified("rounding hides whether the budgets can be met")
         return spent
 
     def _generate(self, return_weight: float, mix: Callable[[], Mixture]) -> tuple[Mixture, float]:
@@ -262,11 +273,9 @@ class _Search:
             weights = np.append(return_weight, -mixture.prices)
             if not weights.any():
                 return mixture, 0.0
-            column = self._propose(weights)
+            column, bound = self._best_at(weights)
             if not self._improves(column, mixture, weights):
-                column, bound = self._prove(weights)
-                if not self._improves(column, mixture, weights):
-                    return mixture, bound
+                return mixture, bound
             self.columns.append(column)
             self._offer(column)
         raise ConvergenceError(
@@ -275,7 +284,7 @@ class _Search:
 
     def _offer(self, column: _Column) -> None:
         # Rounding must not decide which of two policies that spend the same is within a budget.
-        self.mixer.add(column.totals[0], (column.totals - NOISE * column.sizes)[1:])
+        self.mixer.add(column.totals[0], (column.totals - _NOISE * column.sizes)[1:])
 
     def _improves(self, column: _Column, mixture: Mixture, weights: _Totals) -> bool:
         if any(np.array_equal(column.totals, known.totals) for known in self.columns):
@@ -284,29 +293,24 @@ class _Search:
         sizes = mixture.weights @ np.array([known.sizes for known in self.columns])
         return bool(weights @ (column.totals - totals) > _GAP * abs(weights) @ sizes)
 
-    def _propose(self, weights: _Totals) -> _Column:
-        """A policy that is best for the tables so weighted, as far as one solve can tell."""
-        priced = paying(self.mdp, self._priced(weights))
-        return self._column(self._at_gamma(lambda g: np.asarray(solve(priced, g).actions))[0])
+    def _best_at(self, weights: _Totals) -> tuple[_Column, float]:
+        """The best policy for the tables so weighted, and its worth, which none exceeds."""
+        priced = _paying(self.mdp, self._priced(weights))
+        best, _ = self._at_gamma(partial(solve, priced))
+        return self._column(np.asarray(best.actions)), float(self.mdp.initial @ best.values)
 
-    def _prove(self, weights: _Totals) -> tuple[_Column, float]:
-        """The best policy for the tables so weighted, and a worth that none exceeds."""
-        priced = self._priced(weights)
-        (actions, bound), _ = self._at_gamma(lambda gamma: best_total(self.mdp, gamma, priced))
-        return self._column(actions), bound
-
-    def _priced(self, weights: _Totals) -> Table:
+    def _priced(self, weights: _Totals) -> _Table:
         # Where a huge reward and its price cancel, their rounding must not pass for a gain.
-        doubt = NOISE * np.tensordot(abs(weights), abs(self.tables), 1)
+        doubt = _NOISE * np.tensordot(abs(weights), abs(self.tables), 1)
         return np.tensordot(weights, self.tables, 1) - doubt
 
-    def _column(self, actions: Choices) -> _Column:
+    def _column(self, actions: _Choices) -> _Column:
         visits, ends = self._visits_of(actions)
         self.bar.update()
         totals, sizes = (np.tensordot(t, visits) for t in (self.tables, abs(self.tables)))
         return _Column(actions, totals, sizes, ends)
 
-    def _visits_of(self, actions: Choices) -> tuple[Table, bool]:
+    def _visits_of(self, actions: _Choices) -> tuple[_Table, bool]:
         return self._at_gamma(lambda gamma: _visits(self.mdp, gamma, actions, self.tables))
 
     def _at_gamma[T](self, function: Callable[[float], T]) -> tuple[T, bool]:
@@ -326,7 +330,7 @@ class _Search:
         """The totals of a policy that never ends are only those of a γ near 1."""
         return _AGREEMENT * (1 if all(column.ends for column in columns) else 100)
 
-    def _policy_of(self, visits: Table) -> Table:
+    def _policy_of(self, visits: _Table) -> _Table:
         legal = self.mdp.action_mask
         if self.gamma == 1:
             # States where the process rests count no visits, and must not be left at random.
@@ -337,7 +341,7 @@ class _Search:
             visits = np.where(is_free, visits, resting[:, None] == np.arange(visits.shape[1]))
         return np.asarray(policy_from_occupancy(visits, action_mask=legal))
 
-    def _may_rest_in(self, mixed: Table, column: _Column, visits: Table) -> bool:
+    def _may_rest_in(self, mixed: _Table, column: _Column, visits: _Table) -> bool:
         """Whether this policy idles, uncounted, in a state that the mixture leaves."""
         is_free = ~self.tables[:, np.arange(len(mixed)), column.actions].any(axis=0)
         return bool((is_free & mixed.any(axis=1) & ~visits.any(axis=1)).any())
