@@ -20,7 +20,8 @@ from jaxmdp._src.model import Model, read_gamma
 from jaxmdp._src.model.alignment import aligned
 from jaxmdp._src.model.policy import probabilities_of, read_policy, standardize
 from jaxmdp._src.model.process import check_model, in_default_float
-from jaxmdp._src.support.arrays import as_floats, default_float, is_integer
+from jaxmdp._src.model.underflow import Underflow
+from jaxmdp._src.support.arrays import as_floats, default_float, is_integer, is_traced
 from jaxmdp._src.support.checks import (
     MOST_STEPS,
     ConvergenceError,
@@ -63,7 +64,7 @@ class Problem:
     final_values: PerState | None = None
     may_have_dead_ends: bool = static(default=True)
     valid: Any = None
-    """Whether the traced arguments passed their checks, once it is prepared."""
+    """Whether the traced arguments passed their checks. `prepare` completes it."""
 
     @classmethod
     def read(
@@ -88,10 +89,14 @@ class Problem:
             if horizon is None:
                 raise ValueError("final_values are those at the horizon, so pass a horizon too.")
             final_values = read_values(model, final_values, "final_values")
-        dead_ends, model = model.may_have_dead_ends, in_default_float(model)
-        return cls(
-            model, discount, given[0], horizon, given[1], temperature, final_values, dead_ends
-        )
+        valid = None
+        if discount.near_one and horizon is None:
+            if is_traced(discount):
+                valid = ~discount.is_one | (model.parts.underflow != Underflow.DECISIVE)
+            elif discount.complement == 0 and is_traced(safe := model.check_long_run(given[0])):
+                valid = safe
+        options = temperature, final_values, model.may_have_dead_ends, valid
+        return cls(in_default_float(model), discount, given[0], horizon, given[1], *options)
 
     def horizon_work(self, *_: Any) -> int:
         """The transitions that a call visits. A long one runs in stages, and can be interrupted."""
@@ -104,7 +109,7 @@ class Problem:
             valid = each_valid.all()
         else:
             policy, valid = standardize(self.model, self.policy)
-        valid &= self.model.is_valid & self.discount.is_valid
+        valid &= self.model.is_valid & self.discount.is_valid & (self.valid is None or self.valid)
         if (temperature := self.temperature) is not None:
             valid &= temperature > 0
             temperature = poison(temperature, temperature > 0)

@@ -16,7 +16,7 @@ from jaxtyping import Array, PyTree
 from jaxmdp._src.bellman.dead_ends import can_reach
 from jaxmdp._src.bellman.operator import Bellman
 from jaxmdp._src.kernels import Kernel
-from jaxmdp._src.kernels.graph import can_enter, fixed_point, reachable, recurrent_states
+from jaxmdp._src.kernels.graph import can_enter, can_move, fixed_point, reachable, recurrent_states
 from jaxmdp._src.linear import Discount, System
 from jaxmdp._src.support.batch import any_in_batch
 from jaxmdp._src.support.float64 import in_float64
@@ -76,8 +76,7 @@ def visited_for_ever(system: System, rewards: PerState, starts: StateMask) -> St
     chain = lax.stop_gradient(system.kernel.weighted(system.policy))
 
     def search() -> StateMask:
-        moves = chain.average(chain.kernel.variation(jnp.arange(len(starts), dtype=float))) > 0
-        suspects = system.excluded & (moves | (rewards != 0))
+        suspects = system.excluded & (can_move(chain) | (rewards != 0))
         return suspects & reachable(chain, starts & suspects.any())
 
     return at_one(system.discount, search, jnp.zeros_like(starts))

@@ -83,7 +83,7 @@ def refine(
             change, gave_up, memory = correct(failing, wanted, state.memory)
             moved = low + change
             # The high part stays still once it is right, so that the rounding of its residual does.
-            is_small = discount.near_one & (jnp.abs(moved) <= 1e-12 * scale)
+            is_small = discount.near_one & (jnp.abs(moved) <= 1e-8 * scale)
             is_setback = ~(level < state.least_level / 2)
             setbacks = jnp.where(is_setback, state.setbacks + 1, 0)
             return state._replace(
