@@ -25,6 +25,7 @@ from jaxmdp._src.importers.transition_table import from_table
 from jaxmdp._src.linear.inspection import solver_plans
 from jaxmdp._src.model import MDP, MRP, Sparse
 from jaxmdp._src.model.policy import policy_from_occupancy, softmax_policy
+from jaxmdp._src.model.structure import Kronecker, PostDecision
 from jaxmdp._src.optimize.policy_gradient import Optimization, optimize_policy
 from jaxmdp._src.sampling.monte_carlo import Estimate, monte_carlo
 from jaxmdp._src.sampling.returns import discounted_return, returns, truncation_horizon
@@ -42,7 +43,9 @@ __all__ = [
     "DiscountPath",
     "Estimate",
     "Evaluation",
+    "Kronecker",
     "Optimization",
+    "PostDecision",
     "Rollout",
     "Solution",
     "Sparse",

@@ -18,10 +18,11 @@ from jaxmdp._src.constrained.column_generation import ConstrainedSolution
 from jaxmdp._src.control.solution import Solution
 from jaxmdp._src.discount_path.path import DiscountPath
 from jaxmdp._src.evaluate.evaluation import Evaluation
-from jaxmdp._src.kernels import Dense, Overflow, Table
+from jaxmdp._src.kernels import Dense, Factored, Overflow, Product, Table
 from jaxmdp._src.model import MDP, MRP, Model, Sparse
 from jaxmdp._src.model.labels import Labels
 from jaxmdp._src.model.parts import Parts
+from jaxmdp._src.model.structure import Kronecker, PostDecision
 from jaxmdp._src.optimize.policy_gradient import Optimization
 from jaxmdp._src.optimize.rprop import ResilientState
 from jaxmdp._src.sampling.monte_carlo import Estimate
@@ -48,17 +49,23 @@ _FIRST_HOMES: dict[str, list[type]] = {
 """Where version 0.1.0 kept each class."""
 
 _CLASSES: dict[str, Any] = {cls.__name__: cls for home in _FIRST_HOMES.values() for cls in home}
+_CLASSES |= {cls.__name__: cls for cls in (Factored, Kronecker, PostDecision, Product)}
 
 
 def restore(name: str, fields: dict[str, Any]) -> Any:
     """What `pickle` calls to rebuild an object. Stored files depend on this name and signature."""
     cls = _CLASSES[name]
+    if cls is Kronecker:
+        vars(product := Kronecker(1)).update(fields)
+        return product
     return cls.of(**fields) if issubclass(cls, Model) else cls(**fields)
 
 
 def _reduce(value: Any) -> tuple:
     if isinstance(value, Model):
         names = ["parts", "labels"]
+    elif isinstance(value, Kronecker):
+        names = ["factors", "columns"]
     elif isinstance(value, tuple):
         names = value._fields  # type: ignore[attr-defined]
     else:
@@ -81,7 +88,8 @@ def _register() -> None:
         module = sys.modules[f"jaxmdp.{home}"] = ModuleType(f"jaxmdp.{home}")
         for cls in classes:
             setattr(module, cls.__name__, _FirstParts if cls is Parts else cls)
-            copyreg.pickle(cls, _reduce)
+    for cls in _CLASSES.values():
+        copyreg.pickle(cls, _reduce)
 
 
 _register()

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Int
+from jaxtyping import Array
 
 from jaxmdp._src.average.classes import Classes
 from jaxmdp._src.average.float64_call import call_in_float64
@@ -16,7 +16,7 @@ from jaxmdp._src.bellman.dead_ends import can_reach
 from jaxmdp._src.bellman.operator import average
 from jaxmdp._src.kernels import Chain, Kernel
 from jaxmdp._src.kernels.graph import reachable
-from jaxmdp._src.support.arrays import is_integer, take
+from jaxmdp._src.support.arrays import is_integer
 from jaxmdp._src.support.derivatives import sparse_jvp
 from jaxmdp._src.support.types import PerAction, PerState, Policy, StateMask
 
@@ -79,12 +79,9 @@ def _jumps(inputs: Inputs, classes: Classes, doomed: StateMask) -> Callable[...,
     only_class = jnp.where(first == last, first, -1)
 
     def jumps(*, risks_count: bool) -> PerState:
-        def term(p: Array, there: Int[Array, "..."], here: Int[Array, "..."]) -> Array:
-            escapes = take(only_class, there) != take(only_class, here)
-            risks = risks_count & take(doomed, there) & ~take(doomed, here)
-            return jnp.where(escapes & take(classes.recurrent, here) | risks, p, 0)
-
-        chances = kernel.fold(term, states, states[:, None], "sum")
+        chances = jnp.where(classes.recurrent[:, None], kernel.crossing(only_class), 0)
+        if risks_count:
+            chances += jnp.where(doomed[:, None], 0, kernel.crossing(doomed))
         # Selects, since a product would spread the NaN to entries that make no jump.
         if is_integer(policy):
             rates = jnp.where(policy[:, None] == jnp.arange(kernel.shape[1]), chances, 0)

@@ -76,6 +76,14 @@ def to_level(bits: UInt32[Array, "N"]) -> UInt32[Array, "N"]:
     return bits >> 1
 
 
+def rehashed(bits: UInt32[Array, "N"]) -> UInt32[Array, "N"]:
+    """Bits for a further draw: a permutation of all words, by MurmurHash3's finaliser."""
+    bits += jnp.uint32(0x9E3779B9)
+    for shift, multiplier in (16, 0x85EBCA6B), (13, 0xC2B2AE35):
+        bits = (bits ^ (bits >> shift)) * jnp.uint32(multiplier)
+    return bits ^ (bits >> 16)
+
+
 def bisect(
     thresholds: UInt32[Array, "E"],
     first: Int[Array, "N"],

@@ -127,14 +127,14 @@ class Dense(Enumerated, Storage):
     def row(self, state: int, action: int) -> tuple[np.ndarray, np.ndarray]:
         return np.arange(self.width), np.asarray(self.probabilities)[state, action]
 
-    def settle(self, totals: PerAction, keep: ActionMask) -> "Dense":
-        xp = namespace(self, keep)
+    def settle(self, totals: PerAction, keep: ActionMask, columns: int | None = None) -> "Dense":
+        xp, homes = namespace(self, keep), np.arange(self.shape[0]) % (columns or self.width)
         scaled = divide_rows(self.probabilities, xp.where(keep, totals, 1))
         if isinstance(scaled, np.ndarray):
             states, actions = np.nonzero(~keep)
-            scaled[states, actions], scaled[states, actions, states] = 0, 1
+            scaled[states, actions], scaled[states, actions, homes[states]] = 0, 1
             return Dense(scaled)  # type: ignore[arg-type]
-        stay = xp.eye(self.width, dtype=bool)[:, None]
+        stay = xp.asarray(homes)[:, None, None] == xp.arange(self.width)[None, None]
         return Dense(xp.where(keep[..., None], scaled, stay.astype(scaled.dtype)))
 
     def mean_reward(self, payoffs: Float[Array, "S A S"]) -> PerAction:

@@ -41,12 +41,7 @@ class Enumerated(Kernel):
 
     def net_inflow(self, weights: PerAction, mass: PerState) -> PerState:
         # Each flow is split into a whole number of units, which add up exactly, and a remainder.
-        exponent = jnp.frexp(jnp.abs(mass).sum())[1] - (jnp.finfo(mass.dtype).nmant - 2)
-        unit = jnp.ldexp(jnp.ones((), mass.dtype), jnp.maximum(exponent, -1000))
-        flows = weights * mass[:, None]
-
-        def whole(flow: Array) -> Array:
-            return unit * jnp.rint(flow / unit)
+        whole, flows = whole_units(mass), weights * mass[:, None]
 
         def net(part: Callable[[Array], Array]) -> PerState:
             inflow = self.spread(lambda p, here: part(p * here), flows, jnp.zeros_like(mass))
@@ -62,3 +57,10 @@ class Enumerated(Kernel):
             scores[:, None],
             "max",
         )
+
+
+def whole_units(mass: PerState) -> Callable[[Array], Array]:
+    """Rounding to a unit so coarse that any sum of rounded shares of `mass` is exact."""
+    exponent = jnp.frexp(jnp.abs(mass).sum())[1] - (jnp.finfo(mass.dtype).nmant - 2)
+    unit = jnp.ldexp(jnp.ones((), mass.dtype), jnp.maximum(exponent, -1000))
+    return lambda flow: unit * jnp.rint(flow / unit)

@@ -112,6 +112,13 @@ class Kernel(ABC):
             lambda p, there, _: jnp.where(p > 0, there, 0), scores, scores[:, None], "max"
         )
 
+    def crossing(self, labels: Shaped[Array, "S"]) -> PerAction:
+        """Positive where a move may change the label, and 0 elsewhere.
+
+        Its derivative reaches only the probabilities of such moves, even if that derivative is NaN.
+        """
+        return self.fold(lambda p, x, y: jnp.where(x != y, p, 0), labels, labels[:, None], "sum")
+
     def best_other_successor(self, scores: Int[Array, "S"]) -> Int[Array, "S A"]:
         """`best_successor`, passing over the state itself if that is cheap."""
         return self.best_successor(scores)

@@ -42,6 +42,10 @@ class Storage(Kernel):
         """The successors and probabilities of one concrete row, to show in an error."""
         return np.arange(self.shape[0]), np.asarray(self._row(state, action))
 
+    def fault(self, state: int, action: int) -> str | None:
+        """What is wrong with one concrete row, apart from its sum, in words for an error."""
+        return bad_entry(*self.row(state, action), self.shape[0], "state")
+
     def settle(self, totals: PerAction, keep: ActionMask) -> Storage:
         """Divide the rows to `keep` by their `totals`, and make the others stay where they are."""
         return Settled(self, jnp.where(keep, totals, 0))
@@ -75,6 +79,17 @@ class Storage(Kernel):
 
     def _row(self, state: Array | int, action: Array | int) -> PerState:
         return self.push(jnp.zeros(self.shape, float).at[state, action].set(1))
+
+
+def bad_entry(targets: np.ndarray, chances: np.ndarray, count: int, kind: str) -> str | None:
+    """The first fault of a distribution over `count` targets of some `kind`."""
+    for target, chance in zip(targets.tolist(), chances.tolist(), strict=True):
+        if chance and not 0 <= target < count:
+            return f"lead to {kind} {target}, but {kind}s run from 0 to {count - 1}"
+        if not chance >= 0:
+            name = "next state" if kind == "state" else kind
+            return f"give {name} {target} the probability {chance}. It must not be negative or NaN"
+    return None
 
 
 @pytree

@@ -187,9 +187,10 @@ class Table(Enumerated, Storage):
             probabilities = np.append(probabilities, np.asarray(extra.probabilities)[here])
         return next_states, probabilities
 
-    def settle(self, totals: PerAction, keep: ActionMask) -> "Table":
-        states = np.arange(self.shape[0], dtype=np.int32)
-        table = self.settle_block(totals, keep, states, self.shape[0])
+    def settle(self, totals: PerAction, keep: ActionMask, columns: int | None = None) -> "Table":
+        columns = columns or self.shape[0]
+        states = np.arange(self.shape[0], dtype=np.int32) % columns
+        table = self.settle_block(totals, keep, states, columns)
         if (extra := self.overflow) is None:
             return table
         xp = namespace(self, keep)

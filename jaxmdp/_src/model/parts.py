@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from jaxmdp._src.kernels import Function, Storage
 from jaxmdp._src.model.alignment import aligned, has_axes
@@ -33,6 +32,7 @@ from jaxmdp._src.support.arrays import (
     to_host,
 )
 from jaxmdp._src.support.checks import check_shape, poison, require
+from jaxmdp._src.support.derivatives import constant
 from jaxmdp._src.support.probabilities import (
     clip_rounding,
     policy_tolerance,
@@ -223,7 +223,7 @@ class Reader:
 
     def _check_rows(self, totals: Any, sound: Any, is_terminal: Any, legal: Any) -> Any:
         def complain(state: int, action: int) -> str:
-            fault = self._bad_entry(state, action)
+            fault = self.kernel.fault(state, action)
             if fault is None:
                 fault = f"sum to {totals[state, action]:.10g}, not 1. "
                 if self._columns_sum_to_one():
@@ -246,21 +246,6 @@ class Reader:
         columns = next_states.clip(0, num_states - 1) * num_actions + rows % num_actions
         sums = np.bincount(columns, probabilities, num_states * num_actions)
         return np.allclose(sums, 1, rtol=0, atol=row_tolerance(num_states, num_states))
-
-    def _bad_entry(self, state: int, action: int) -> str | None:
-        next_states, probabilities = self.kernel.row(state, action)
-        last = self.kernel.shape[0] - 1
-        for next_state, probability in zip(
-            next_states.tolist(), probabilities.tolist(), strict=True
-        ):
-            if probability and not 0 <= next_state <= last:
-                return f"lead to state {next_state}, but states run from 0 to {last}"
-            if not probability >= 0:
-                return (
-                    f"give next state {next_state} the probability {probability}. "
-                    "It must not be negative or NaN"
-                )
-        return None
 
     def _check_rewards(self, rewards: Any, is_terminal: Any) -> Any:
         dtype = default_float()
@@ -327,8 +312,3 @@ def read_flags(flags: Input, name: str) -> tuple[Any, Any]:
         (given == 0) | (given == 1),
         lambda *index: f"{name} must hold booleans, but {name}{list(index)} is {given[index]}.",
     )
-
-
-def constant(array: Any) -> Any:
-    """`array` without a derivative: renormalising must touch values only."""
-    return lax.stop_gradient(array) if is_traced(array) else array

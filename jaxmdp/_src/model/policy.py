@@ -9,7 +9,7 @@ import numpy as np
 from jaxmdp._src.kernels.kernel import over_actions
 from jaxmdp._src.model.alignment import aligned, check_one_order
 from jaxmdp._src.model.labels import Labels
-from jaxmdp._src.model.parts import constant, read_flags
+from jaxmdp._src.model.parts import read_flags
 from jaxmdp._src.model.process import MDP, Model, check_model
 from jaxmdp._src.support.arrays import (
     as_array,
@@ -21,6 +21,7 @@ from jaxmdp._src.support.arrays import (
     sum_rows,
 )
 from jaxmdp._src.support.checks import check_shape, poison, require
+from jaxmdp._src.support.derivatives import constant
 from jaxmdp._src.support.entry import entry_point
 from jaxmdp._src.support.probabilities import clip_rounding, policy_tolerance
 from jaxmdp._src.support.types import ActionMask, Flag, Input, PerAction, Policy

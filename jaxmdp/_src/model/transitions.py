@@ -1,6 +1,8 @@
 """Reading transitions, and rewards for each transition, in every form that users hold them."""
 
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Iterator, Mapping
+from numbers import Integral
 from typing import Any, NamedTuple
 
 import jax
@@ -8,9 +10,10 @@ import numpy as np
 import scipy.sparse
 from jaxtyping import Float, Int
 
-from jaxmdp._src.kernels import Dense, Overflow, Storage, Table
-from jaxmdp._src.model.alignment import aligned
+from jaxmdp._src.kernels import Dense, Factored, Overflow, Product, Storage, Table
+from jaxmdp._src.model.alignment import aligned, check_one_order
 from jaxmdp._src.model.labels import Labels
+from jaxmdp._src.model.structure import Kronecker, PostDecision
 from jaxmdp._src.support.arrays import (
     as_array,
     as_floats,
@@ -19,7 +22,7 @@ from jaxmdp._src.support.arrays import (
     namespace,
     to_host,
 )
-from jaxmdp._src.support.checks import check_shape, require
+from jaxmdp._src.support.checks import check_count, check_shape, require
 from jaxmdp._src.support.types import Input, pytree
 
 _OVERFLOW_COST = 4
@@ -94,6 +97,16 @@ def aligned_entries(
 ) -> Input:
     """`aligned`, for an array or a `Sparse` with an entry for each transition."""
     rows = {None: "S", 0: "AS", 1: "SA"}[action_axis]
+    if isinstance(data, PostDecision):
+        after = data.after
+        if isinstance(after, Sparse):
+            after = aligned_entries(after, "after", labels, action_axis)
+        after, then = (
+            aligned(after, "after", labels, rows),
+            aligned(data.then, "then", labels, ".S"),
+        )
+        is_same = after is data.after and then is data.then
+        return data if is_same else PostDecision(after, then, data.absorbing)
     if not isinstance(data, Sparse):
         return aligned(data, name, labels, rows + "S", *other_layouts)
     given = data.next_states, data.probabilities
@@ -110,6 +123,10 @@ def read_transitions(transitions: Input, action_axis: int | None) -> Storage:
         return transitions
     if isinstance(transitions, Sparse):
         return _read_table(transitions, action_axis)
+    if isinstance(transitions, PostDecision):
+        return _read_post_decision(transitions, action_axis)
+    if isinstance(transitions, Kronecker):
+        return _read_kronecker(transitions, action_axis)
     if is_sparse_matrix(transitions):
         matrix = _stack_rows(transitions, "transitions", action_axis).tocoo()
         shape = matrix.shape[1], matrix.shape[0] // matrix.shape[1]
@@ -132,6 +149,16 @@ def export_transitions(kernel: Storage, has_actions: bool) -> Any:
 
     if isinstance(kernel, Table):
         return Sparse(shown(kernel.next_states), shown(kernel.probabilities), kernel.overflow)
+    if isinstance(kernel, Factored):
+        pairs = zip(kernel.then.factors, kernel.then.columns, strict=True)
+        then = Kronecker(*(n if f is None else export_transitions(f, False) for f, n in pairs))
+        then.columns = kernel.then.columns
+        if kernel.is_product and not is_traced(kernel.absorbing) and not kernel.absorbing.any():
+            return then
+        after: Any = shown(kernel.after)
+        after = after[..., 0] if kernel.chances is None else Sparse(after, shown(kernel.chances))
+        is_matrix = len(then.factors) == 1 and kernel.then.factors[0] is not None
+        return PostDecision(after, then.factors[0] if is_matrix else then, kernel.absorbing)
     return shown(kernel.probabilities) if isinstance(kernel, Dense) else kernel
 
 
@@ -253,6 +280,80 @@ def _read_table(sparse: Sparse, action_axis: int | None) -> Table:
         _states_first(probabilities, "Sparse.probabilities", action_axis, "K"),
         jax.tree.map(lambda leaf: as_array(leaf, "Sparse.overflow"), sparse.overflow),
     )
+
+
+def _read_post_decision(given: PostDecision, action_axis: int | None) -> Factored:
+    if isinstance(given.after, Sparse):
+        if given.after.overflow is not None:
+            raise ValueError("A lottery takes no overflow. Pad its rows with probability 0.")
+        lottery = _read_table(given.after, action_axis)
+        after, chances = lottery.next_states, lottery.probabilities
+    else:
+        after, chances = as_array(given.after, "PostDecision.after"), None
+        if not is_integer(after):
+            raise TypeError(
+                f"PostDecision.after must hold integers, not {after.dtype}. For a lottery, pass "
+                "jaxmdp.Sparse(post_decision_states, probabilities)."
+            )
+        if after.ndim != (1 if action_axis is None else 2) or not after.size:
+            layout = {None: "(S,) in an MRP", 0: "(A, S)", 1: "(S, A) in an MDP"}[action_axis]
+            raise ValueError(f"PostDecision.after must have shape {layout}, not {after.shape}.")
+        after = _states_first(after[..., None], "PostDecision.after", action_axis, "K")
+    then = _read_product(given.then, "PostDecision.then", num_states := len(after))
+    if math.prod(then.columns) != num_states:
+        raise ValueError(
+            f"PostDecision.after has {num_states} states, so PostDecision.then must have shape "
+            f"(U, {num_states}), not {math.prod(then.rows), math.prod(then.columns)}."
+        )
+    absorbing = np.zeros(num_states) if given.absorbing is None else given.absorbing
+    check_shape(absorbing := as_floats(absorbing, "absorbing"), "absorbing", (num_states,))
+    return Factored(after, chances, then, absorbing)
+
+
+def _read_kronecker(given: Kronecker, action_axis: int | None) -> Factored:
+    """Each row of the product is a post-decision state of its own."""
+    then = _read_product(given, "Kronecker", None)
+    num_rows, num_states = math.prod(then.rows), math.prod(then.columns)
+    if num_rows % num_states or (action_axis is None and num_rows != num_states):
+        layout = "(S, S) in an MRP" if action_axis is None else "(S·A, S) in an MDP"
+        raise ValueError(f"A Kronecker must have shape {layout}, not {num_rows, num_states}.")
+    rows: Any = np.arange(num_rows, dtype=np.int32)
+    after = rows.reshape(-1, num_states).T if action_axis == 0 else rows.reshape(num_states, -1)
+    absorbing: Any = np.zeros(num_states)
+    return Factored(after[..., None], None, then, absorbing, action_axis != 0)
+
+
+def _read_product(given: Input, name: str, columns: int | None) -> Product:
+    then = Product(*zip(*_read_factors(given, name, columns), strict=True))
+    for count in math.prod(then.rows), math.prod(then.columns):
+        check_count(count, f"A side of {name}", maximum=np.iinfo(np.int32).max)
+    return then
+
+
+def _read_factors(given: Input, name: str, columns: int | None) -> Iterator[tuple[Any, int]]:
+    """Each factor as a kernel, or None for an identity, with its number of columns."""
+    if isinstance(given, Kronecker):
+        for i, (factor, columns) in enumerate(zip(given.factors, given.columns, strict=True)):
+            yield from _read_factors(factor, f"Kronecker factor {i}", columns)
+    elif isinstance(given, Integral):
+        yield None, check_count(given, name, 1)
+    elif isinstance(given, Sparse):
+        table = _read_table(given, None)
+        yield table, columns or table.shape[0]
+    else:
+        check_one_order(Labels(), {name: given})
+        is_sparse = scipy.sparse.issparse(given := from_jax_sparse(given, name))
+        matrix = given.tocoo() if is_sparse else as_floats(given, name)
+        if matrix.ndim != 2 or 0 in matrix.shape:
+            raise ValueError(
+                f"{name} must be a matrix, or a Python integer for an identity, but it has shape "
+                f"{matrix.shape}."
+            )
+        if is_sparse:
+            shape = matrix.shape[0], 1
+            yield pack_entries(matrix.row, matrix.col, matrix.data, shape)[0], matrix.shape[1]
+        else:
+            yield Dense(matrix[:, None]), matrix.shape[1]
 
 
 def _states_first(array: Any, name: str, action_axis: int | None, last: str) -> Any:

@@ -9,7 +9,12 @@ from jax.custom_derivatives import SymbolicZero
 from jax.interpreters import ad
 from jaxtyping import Array, Bool, Float, PyTree
 
-from jaxmdp._src.support.arrays import is_float
+from jaxmdp._src.support.arrays import is_float, is_traced
+
+
+def constant(array: Any) -> Any:
+    """`array` without a derivative: renormalising must touch values only."""
+    return jax.lax.stop_gradient(array) if is_traced(array) else array
 
 
 def with_derivative[T](value: T, formula: T) -> T:
