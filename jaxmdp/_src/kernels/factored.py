@@ -153,8 +153,8 @@ class Factored(Storage):
             return jnp.take_along_axis(table, actions[:, None, None], 1, mode="clip")
 
         # Without the barrier XLA repeats this gather inside every product.
-        tables = lax.optimization_barrier(jax.tree.map(chosen, (self.after, self.chances)))
-        return Factored(*tables, self.then, self.absorbing)
+        after, chances = lax.optimization_barrier(jax.tree.map(chosen, (self.after, self.chances)))
+        return Factored(after, chances, self.then, self.absorbing)
 
     def merge(self, weights: PerAction) -> Factored:
         lottery = self._lottery.merge(weights)

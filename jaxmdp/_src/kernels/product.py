@@ -179,7 +179,7 @@ class Product:
 
     def sampler(self) -> Callable[[UInt32[Array, "N"], Int[Array, "N"]], Int[Array, "N"]]:
         """(random bits, rows) -> next states. Each factor draws with bits of its own."""
-        draws = [factor and factor.sampler(None) for factor in self.factors]
+        draws = [None if factor is None else factor.sampler(None) for factor in self.factors]
 
         def sample(bits: Array, rows: Array) -> Array:
             states, indices = jnp.zeros_like(rows), jnp.unravel_index(rows, self.rows)
@@ -202,7 +202,7 @@ class Product:
             tolerance = row_tolerance(factor.width, factor.row_lengths())
             yield totals, sound & (abs(totals - 1) <= tolerance)
 
-    def audit(self) -> tuple[Any, Bool[Array, "U"]]:
+    def audit(self) -> tuple[Any, Bool[Any, "U"]]:
         """The sum of all the entries that are numbers, and which rows are distributions."""
         xp, (totals, sound) = namespace(self), zip(*self.audits(), strict=True)
         total = sum(xp.where(xp.isfinite(sums), sums, 0).sum() for sums in totals)
