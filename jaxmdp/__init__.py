@@ -24,13 +24,17 @@ from jaxmdp._src.importers.environment import from_gymnasium
 from jaxmdp._src.importers.transition_table import from_table
 from jaxmdp._src.linear.inspection import solver_plans
 from jaxmdp._src.model import MDP, MRP, Sparse
-from jaxmdp._src.model.policy import policy_from_occupancy, softmax_policy
+from jaxmdp._src.model.policy import Softmax, policy_from_occupancy, softmax_policy
+from jaxmdp._src.model.products import expect, push
+from jaxmdp._src.model.stacking import stack
 from jaxmdp._src.model.structure import Kronecker, PostDecision
 from jaxmdp._src.optimize.policy_gradient import Optimization, optimize_policy
 from jaxmdp._src.sampling.monte_carlo import Estimate, monte_carlo
 from jaxmdp._src.sampling.returns import discounted_return, returns, truncation_horizon
 from jaxmdp._src.sampling.rollout import Rollout, rollout
 from jaxmdp._src.sampling.sampled_occupancy import sample_occupancy
+from jaxmdp._src.sampling.single_step import Outcome, step
+from jaxmdp._src.sampling.trajectories import Trajectories, trajectories
 from jaxmdp._src.support.checks import ConvergenceError
 
 __all__ = [
@@ -45,10 +49,13 @@ __all__ = [
     "Evaluation",
     "Kronecker",
     "Optimization",
+    "Outcome",
     "PostDecision",
     "Rollout",
+    "Softmax",
     "Solution",
     "Sparse",
+    "Trajectories",
     "action_values",
     "advantages",
     "average_reward",
@@ -57,6 +64,7 @@ __all__ = [
     "discounted_return",
     "evaluate",
     "examples",
+    "expect",
     "expected_return",
     "from_gymnasium",
     "from_table",
@@ -69,6 +77,7 @@ __all__ = [
     "optimize_policy",
     "plot",
     "policy_from_occupancy",
+    "push",
     "returns",
     "rollout",
     "sample_occupancy",
@@ -77,12 +86,15 @@ __all__ = [
     "solve_average",
     "solve_constrained",
     "solver_plans",
+    "stack",
     "state_distribution",
     "state_occupancy",
     "stationary_distribution",
+    "step",
     "successor_matrix",
     "sweep",
     "to_frame",
+    "trajectories",
     "truncation_horizon",
     "values",
 ]

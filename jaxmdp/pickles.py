@@ -22,11 +22,14 @@ from jaxmdp._src.kernels import Dense, Factored, Overflow, Product, Table
 from jaxmdp._src.model import MDP, MRP, Model, Sparse
 from jaxmdp._src.model.labels import Labels
 from jaxmdp._src.model.parts import Parts
+from jaxmdp._src.model.policy import Softmax
 from jaxmdp._src.model.structure import Kronecker, PostDecision
 from jaxmdp._src.optimize.policy_gradient import Optimization
 from jaxmdp._src.optimize.rprop import ResilientState
 from jaxmdp._src.sampling.monte_carlo import Estimate
 from jaxmdp._src.sampling.rollout import Rollout
+from jaxmdp._src.sampling.single_step import Outcome
+from jaxmdp._src.sampling.trajectories import Trajectories
 
 _FIRST_HOMES: dict[str, list[type]] = {
     "control.average": [AverageSolution],
@@ -50,6 +53,7 @@ _FIRST_HOMES: dict[str, list[type]] = {
 
 _CLASSES: dict[str, Any] = {cls.__name__: cls for home in _FIRST_HOMES.values() for cls in home}
 _CLASSES |= {cls.__name__: cls for cls in (Factored, Kronecker, PostDecision, Product)}
+_CLASSES |= {cls.__name__: cls for cls in (Outcome, Softmax, Trajectories)}
 
 
 def restore(name: str, fields: dict[str, Any]) -> Any:
@@ -78,7 +82,8 @@ class _FirstParts:
 
     def __new__(cls, *fields: Any) -> Any:
         *_, terminal, _, has_default_start = fields
-        return Parts._make([*fields, jnp.zeros_like(terminal), jnp.zeros_like(has_default_start)])
+        added = jnp.zeros_like(terminal), jnp.zeros_like(has_default_start), None
+        return Parts._make([*fields, *added])
 
 
 def _register() -> None:

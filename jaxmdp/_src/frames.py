@@ -12,6 +12,7 @@ from jaxmdp._src.discount_path.path import DiscountPath
 from jaxmdp._src.model import Model
 from jaxmdp._src.model.process import check_model
 from jaxmdp._src.sampling.rollout import Rollout
+from jaxmdp._src.sampling.trajectories import Trajectories
 from jaxmdp._src.support.arrays import as_array, is_integer
 from jaxmdp._src.support.extras import need
 from jaxmdp._src.support.types import Input
@@ -48,7 +49,7 @@ def to_frame(
 
     Args:
         model: the model that gave `result`.
-        result: an array, a named tuple such as a `Solution` or a `Rollout`, or a dict of arrays.
+        result: an array, a named tuple such as a `Solution` or `Trajectories`, or a dict of arrays.
         gammas: those of the sweep that gave `result`.
         axes: names for the axes before the state's, such as ["time"]. A shape that can be read
             two ways is refused without them; [] says that there are none.
@@ -107,8 +108,8 @@ def _read_gammas(gammas: Input) -> Float[np.ndarray, "G"]:
 def _read_fields(
     model: Model, result: Any, gammas: _Gammas, axes: Sequence[str] | None
 ) -> dict[str, _Field]:
-    if isinstance(result, Rollout):
-        shown = result._fields if model.has_actions else ("states", "rewards")
+    if isinstance(result, Rollout | Trajectories):
+        shown = [name for name in result._fields if model.has_actions or name != "actions"]
         return {name: _Field(np.asarray(getattr(result, name)), ()) for name in shown}
 
     fields: dict[str, _Field] = {}
@@ -213,6 +214,8 @@ def _name_axes(model: Model, result: Any, leading: tuple[int, ...], gammas: _Gam
     if isinstance(result, DiscountPath):
         return ["gamma"]
     names = [f"axis_{position}" for position in range(len(leading))]
+    if isinstance(result, Trajectories) and len(leading) <= 2 and gammas is None:
+        return ["time", "batch"][: len(leading)]
     is_timed = isinstance(result, Rollout) or (
         isinstance(result, Solution) and result.values.ndim > result.error_bound.ndim + 1
     )
@@ -262,7 +265,8 @@ def _split_by_action(
 
 
 def _labelled(model: Model, name: str, column: np.ndarray, pd: Any) -> Any:
-    labels = {"states": model.state_labels, "actions": model.action_labels}.get(name)
+    states = model.state_labels
+    labels = {"states": states, "next_states": states, "actions": model.action_labels}.get(name)
     if labels is None or not is_integer(column):
         return column
     if column.max(initial=0) >= len(labels):

@@ -18,7 +18,7 @@ from jaxmdp._src.kernels.graph import can_enter
 from jaxmdp._src.linear import Discount, System, solve
 from jaxmdp._src.model import Model, read_gamma
 from jaxmdp._src.model.alignment import aligned
-from jaxmdp._src.model.policy import probabilities_of, read_policy, standardize
+from jaxmdp._src.model.policy import Softmax, probabilities_of, read_policy, standardize
 from jaxmdp._src.model.process import check_model, in_default_float
 from jaxmdp._src.model.underflow import Underflow
 from jaxmdp._src.support.arrays import as_floats, default_float, is_integer, is_traced
@@ -31,8 +31,9 @@ from jaxmdp._src.support.checks import (
     poison,
     require,
 )
-from jaxmdp._src.support.derivatives import undifferentiable_at
+from jaxmdp._src.support.derivatives import undifferentiable_at, with_derivative
 from jaxmdp._src.support.entry import entry_point
+from jaxmdp._src.support.float64 import in_float64
 from jaxmdp._src.support.staging import LEAST_STEP_WORK
 from jaxmdp._src.support.types import (
     ActionMask,
@@ -65,6 +66,8 @@ class Problem:
     may_have_dead_ends: bool = static(default=True)
     valid: Any = None
     """Whether the traced arguments passed their checks. `prepare` completes it."""
+    is_softmax: bool = static(default=False)
+    """Whether the policy came as a `Softmax`, so that its rows sum to 1 however it moves."""
 
     @classmethod
     def read(
@@ -89,13 +92,13 @@ class Problem:
             if horizon is None:
                 raise ValueError("final_values are those at the horizon, so pass a horizon too.")
             final_values = read_values(model, final_values, "final_values")
-        valid = None
+        valid, is_softmax = None, isinstance(policy, Softmax)
         if discount.near_one and horizon is None:
             if is_traced(discount):
                 valid = ~discount.is_one | (model.parts.underflow != Underflow.DECISIVE)
             elif discount.complement == 0 and is_traced(safe := model.check_long_run(given[0])):
                 valid = safe
-        options = temperature, final_values, model.may_have_dead_ends, valid
+        options = temperature, final_values, model.may_have_dead_ends, valid, is_softmax
         return cls(in_default_float(model), discount, given[0], horizon, given[1], *options)
 
     def horizon_work(self, *_: Any) -> int:
@@ -141,6 +144,8 @@ class Problem:
         if system.recurrent is None or is_integer(self.policy):
             return replace(system, legal=legal)
         exits = legal & undiscounted.upsetting_actions(system, self.model.parts.rewards)
+        if self.is_softmax:  # No small change revives an action, or mends a value of −inf.
+            exits &= (self.policy > 0) & (self.rewards == 0)[:, None]
         return replace(system, legal=legal, exits=exits)
 
     @cached_property
@@ -194,8 +199,20 @@ class Problem:
             policy = undifferentiable_at(jumps, self.policy)
             rewards = self.bellman.earned(self.model.parts.rewards, policy)
         values = solve(self.system, rewards, may_cancel=False)
+        if self.is_softmax:
+            values = with_derivative(values, self._correction(lax.stop_gradient(values)))
         is_zero = self.model.terminal if doomed is None else self.model.terminal | doomed
         return self.finish(jnp.where(is_zero, 0, values), self.has_values)
+
+    def _correction(self, baseline: PerState) -> PerState:
+        """V − `baseline`, by the performance difference lemma (Kakade and Langford, 2002).
+
+        It has every derivative of V. Those in the policy hold advantages, and no large values.
+        """
+        bellman = self.bellman
+        precise = in_float64(Bellman.advantages, bellman, baseline)
+        advantages = with_derivative(precise, bellman.lookahead(baseline))
+        return solve(self.system, bellman.earned(advantages, self.policy))
 
     def values(self) -> PerState:
         return minus_infinity(self.ruin[0], self.finite_values())

@@ -169,7 +169,9 @@ def _without_dead_ends(mdp: MDP) -> tuple[MDP, Bool[np.ndarray, "S A"]]:
 
 
 def _paying(mdp: MDP, rewards: _Table) -> MDP:
-    return mdp.of(mdp.parts._replace(rewards=to_device(rewards), payoffs=None), mdp.labels)
+    return mdp.of(
+        mdp.parts._replace(rewards=to_device(rewards), payoffs=None, own_rewards=None), mdp.labels
+    )
 
 
 def _least_size(table: _Table) -> float:

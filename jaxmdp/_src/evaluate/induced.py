@@ -46,5 +46,5 @@ def _induce(problem: Problem) -> Parts:
         kernel = parts.kernel.merge(problem.probabilities)
     rewards = problem.finish(problem.rewards)[:, None]
     return parts._replace(
-        kernel=kernel, rewards=rewards, payoffs=None, legal=jnp.ones_like(rewards)
+        kernel=kernel, rewards=rewards, payoffs=None, own_rewards=None, legal=jnp.ones_like(rewards)
     )

@@ -2,6 +2,7 @@
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, Float
 
 from jaxmdp._src.bellman.problem import Problem
@@ -157,11 +158,31 @@ def _visits(problem: Problem, normalize: bool) -> PerState:
     return problem.finish(visits, ~problem.visited_for_ever(initial > 0).any())
 
 
+def _conserved(problem: Problem, occupancy: Array, normalize: bool) -> Array:
+    """`occupancy`, with a derivative that knows that a softmax cannot change its total.
+
+    The term added is always 0. In reverse mode it takes the mean from the cotangent, whose values
+    under the policy would otherwise be too large for float32 to tell their differences.
+    """
+    if not problem.is_softmax:
+        return occupancy
+    model, discount = problem.model, problem.discount
+    row_sums = model.kernel.expect(jnp.ones(model.num_states))
+    excess = row_sums - lax.stop_gradient(row_sums)
+    excess = excess if occupancy.ndim == 2 else (problem.probabilities * excess).sum(axis=1)
+    complement = jnp.where(discount.is_one, 1, discount.complement)
+    total = model.initial.sum() / (1 if normalize else complement)
+    total += discount.gamma * (occupancy * excess).sum() / complement
+    shares = lax.stop_gradient(jnp.where(discount.is_one, 0, occupancy / total))
+    return with_derivative(occupancy, occupancy + shares * (total - occupancy.sum()))
+
+
 @entry_point(static_argnames="normalize", work=Problem.horizon_work)
 def _state_occupancy(problem: Problem, normalize: bool) -> PerState:
     if problem.horizon is not None:
         return occupancy_within(problem.prepare(), normalize).sum(axis=1)
-    return _visits(problem.prepare(), normalize)
+    problem = problem.prepare()
+    return _conserved(problem, _visits(problem, normalize), normalize)
 
 
 @entry_point(static_argnames="normalize", work=Problem.horizon_work)
@@ -169,7 +190,8 @@ def exact_occupancy(problem: Problem, normalize: bool) -> PerAction:
     if problem.horizon is not None:
         return occupancy_within(problem.prepare(), normalize)
     problem = problem.prepare()
-    return problem.finish(_visits(problem, normalize)[:, None] * problem.probabilities)
+    table = _visits(problem, normalize)[:, None] * problem.probabilities
+    return problem.finish(_conserved(problem, table, normalize))
 
 
 @entry_point(work=Problem.horizon_work)

@@ -17,8 +17,9 @@ from jaxmdp._src.linear import Discount
 from jaxmdp._src.model import Model
 from jaxmdp._src.model.alignment import aligned
 from jaxmdp._src.model.gamma import taking_discount
+from jaxmdp._src.model.policy import Softmax
 from jaxmdp._src.model.process import check_model
-from jaxmdp._src.support.arrays import as_array, as_floats, is_integer, is_traced
+from jaxmdp._src.support.arrays import as_array, as_floats, is_integer, is_traced, to_host
 from jaxmdp._src.support.batch import even_parts
 from jaxmdp._src.support.checks import check_fits, looks_poisoned, require
 from jaxmdp._src.support.devices import split_rows
@@ -48,16 +49,17 @@ def sweep(
     where it can be interrupted.
 
     Args:
-        model: an MRP or an MDP.
+        model: an MRP or an MDP, or a `stack` of M of them.
         gammas: (G,) discount factors. As a list or a float64 NumPy array they keep all their digits
             in float32 too, which they would not under `jax.vmap`.
-        policies: (N, S, A) probabilities or (N, S) actions, or one policy, or None.
+        policies: (N, S, A) probabilities or a `Softmax` of that shape, (N, S) actions, one policy,
+            or None.
         of: any function of `(model, gamma, policy)`, or without policies of `(model, gamma)`.
         mesh: devices to split the grid over.
 
     Returns:
         What `of` returns, with the leading axes (N, G) on every array. For one policy or none, the
-        only new axis is G.
+        only new axis is G. A stack adds the axis M before these.
 
     Raises:
         ValueError: a γ is outside [0, 1], or the result would take over 16 GiB. Otherwise the error
@@ -68,7 +70,8 @@ def sweep(
         >>> jm.sweep(jm.MRP([[1.0]], [1]), [0, 0.5, 0.75]).tolist()
         [[1.0], [2.0], [4.0]]
     """
-    check_model(model)
+    first = _member_of(to_host(model), 0) if _is_stack(model) else model
+    check_model(first)
     gammas = as_floats(gammas, "gammas")
     if gammas.ndim != 1:
         raise ValueError(f"gammas must be a list of numbers, not of shape {gammas.shape}.")
@@ -81,23 +84,40 @@ def sweep(
     if policies is not None:
         policies = _read_policies(policies, model)
         has_policy_axis = _is_batch(policies, model)
-        policies = policies if has_policy_axis else policies[None]
+        policies = policies if has_policy_axis else _member_of(policies, None)
     if not callable(of):
         raise TypeError(f"of must be a function, such as jaxmdp.values, not {type(of).__name__}.")
     arguments = (Discount.of(gammas),) if policies is None else (Discount.of(gammas), policies)
     examples = jax.tree.map(
         lambda stack: jax.ShapeDtypeStruct(stack.shape[1:], jnp.result_type(stack)), arguments
     )
-    member = taking_discount(of, model, *examples)
-    grid = _Grid(model, arguments[0], policies, member, mesh, has_policy_axis)
+    member = taking_discount(of, first, *examples)
+    grid = _Grid(model, arguments[0], policies, member, mesh, has_policy_axis, first.kernel.size)
 
     results, failed = _compute(grid)
     if not is_traced(grid, results) and np.asarray(failed).any():
         _explain(grid, of, *np.argwhere(np.asarray(failed))[0])
+    if _is_stack(model):
+        return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, 1 + has_policy_axis, 0), results)
     return results
 
 
+def _is_stack(model: Model) -> bool:
+    return isinstance(model, Model) and model.parts.rewards.ndim > 2
+
+
+def _member_of(stacked: PyTree, index: int | None) -> PyTree:
+    return jax.tree.map(lambda leaf: leaf[index], stacked)
+
+
+def _count(policies: Any) -> int:
+    return 1 if policies is None else len(jax.tree.leaves(policies)[0])
+
+
 def _read_policies(policies: Input, model: Model) -> Any:
+    if isinstance(policies, Softmax):
+        logits = aligned(policies.logits, "logits", model.labels, "SA", ".SA")
+        return Softmax(as_floats(logits, "logits"))
     if isinstance(policies, jax.Array):
         return policies
     array = as_array(policies, "policies")
@@ -107,6 +127,8 @@ def _read_policies(policies: Input, model: Model) -> Any:
 
 
 def _is_batch(policies: Any, model: Model) -> bool:
+    if isinstance(policies, Softmax):
+        return policies.logits.ndim > 2
     are_actions = is_integer(policies) and policies.shape[1:] == (model.num_states,)
     return are_actions or policies.ndim > 2
 
@@ -119,19 +141,23 @@ class _Grid:
     of: Callable[..., PyTree]
     mesh: Mesh | None = static()
     has_policy_axis: bool = static()
+    model_work: int = static()
+    """The `size` of one model's kernel."""
 
     @property
     def shape(self) -> tuple[int, int]:
-        return 1 if self.policies is None else len(self.policies), len(self.discounts.given)
+        return _count(self.policies), len(self.discounts.given)
 
     @property
     def tile_shape(self) -> tuple[int, int]:
-        kernel, devices = self.model.kernel, 1 if self.mesh is None else self.mesh.size
-        most = _TILE_ENTRIES // kernel.shape[0]
+        """A tile holds every model of a stack."""
+        shape, devices = self.model.parts.rewards.shape, 1 if self.mesh is None else self.mesh.size
+        work = self.model_work * math.prod(shape[:-2])
+        most = _TILE_ENTRIES // math.prod(shape[:-1])
         if self.policies is None and self.model.has_actions:
-            most = min(most, devices * _TILE_WORK // (_PASSES_PER_SEARCH * kernel.size))
+            most = min(most, devices * _TILE_WORK // (_PASSES_PER_SEARCH * work))
         gammas = even_parts(self.shape[1], most)[1]
-        members = min(_TILE_ENTRIES // math.prod(kernel.shape), _TILE_WORK // kernel.size)
+        members = min(_TILE_ENTRIES // math.prod(shape), _TILE_WORK // work)
         return even_parts(self.shape[0], devices * max(1, members // max(gammas, 1)))[1], gammas
 
 
@@ -142,6 +168,8 @@ def _call(of: Callable[..., PyTree], model: Model, gamma: Any, policy: Any) -> P
 def _member(
     of: Callable[..., PyTree], model: Model, discount: Discount, policy: Any
 ) -> tuple[PyTree, Array]:
+    if _is_stack(model):
+        return jax.vmap(_member, (None, 0, None, None))(of, model, discount, policy)
     result = _call(of, model, discount, policy)
     return result, jnp.array([looks_poisoned(leaf) for leaf in jax.tree.leaves(result)]).any()
 
@@ -186,9 +214,9 @@ def _tile(grid: _Grid, discounts: Discount, policies: Any) -> tuple[PyTree, Arra
         of, model, policies = shared
         if grid.has_policy_axis:
             return jax.vmap(along_gammas, over_policies, out_axes=1)(of, model, discounts, policies)
-        return along_gammas(of, model, discounts, None if policies is None else policies[0])
+        return along_gammas(of, model, discounts, _member_of(policies, 0))
 
-    if grid.has_policy_axis and (grid.mesh is None or len(policies) >= grid.mesh.size):
+    if grid.has_policy_axis and (grid.mesh is None or _count(policies) >= grid.mesh.size):
         return split_rows(by_policy, policies, (grid.of, grid.model, discounts), grid.mesh)
     results = split_rows(by_gamma, discounts, (grid.of, grid.model, policies), grid.mesh)
     return (
@@ -226,14 +254,16 @@ def _fill_all(grid: _Grid, filled: PyTree, corners: Int[Any, "N 2"]) -> PyTree:
 
 def _explain(grid: _Grid, of: Callable[..., PyTree], *index: int) -> None:
     """Run one member alone, so that it raises its own error."""
+    model, place = grid.model, ""
+    if _is_stack(model):
+        index, member = index[:-1], index[-1]
+        model, place = _member_of(model, member), f"models[{member}], "
     gamma = float(grid.discounts.given[index[-1]])
-    policy = (
-        None if grid.policies is None else grid.policies[index[0] if grid.has_policy_axis else 0]
-    )
+    policy = _member_of(grid.policies, index[0] if grid.has_policy_axis else 0)
     try:
-        _call(of, grid.model, gamma, policy)
+        _call(of, model, gamma, policy)
     except ValueError as error:
-        place = (
+        place += (
             f"policies[{index[0]}] and " * grid.has_policy_axis + f"gammas[{index[-1]}] = {gamma}"
         )
         raise type(error)(f"At {place}: {error}") from None

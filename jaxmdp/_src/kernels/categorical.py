@@ -67,6 +67,12 @@ class Categorical:
         return sum(passed, jnp.zeros_like(rows))
 
 
+def draw_one(bits: UInt32[Array, ""], probabilities: Float[Array, "K"]) -> Int[Array, ""]:
+    """One outcome of a single distribution."""
+    thresholds = Categorical.of_rows(lax.stop_gradient(probabilities)[None]).thresholds[0]
+    return (thresholds <= to_level(bits)).sum(dtype=jnp.int32)
+
+
 def to_units(probabilities: Float[Array, "..."]) -> UInt32[Array, "..."]:
     return jnp.rint(probabilities * float(_UNITS)).astype(jnp.uint32)
 

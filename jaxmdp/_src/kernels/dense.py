@@ -10,7 +10,7 @@ from jax import lax
 from jax.lax import optimization_barrier
 from jaxtyping import Array, Float, Int, Shaped
 
-from jaxmdp._src.kernels.categorical import Categorical
+from jaxmdp._src.kernels.categorical import Categorical, draw_one
 from jaxmdp._src.kernels.enumerated import Enumerated
 from jaxmdp._src.kernels.kernel import (
     SHORT_AXIS,
@@ -142,6 +142,10 @@ class Dense(Enumerated, Storage):
 
     def block(self, states: Int[Array, "N"]) -> "Dense":
         return Dense(take(self.probabilities, states))
+
+    def draw(self, bits: Array, state: Array, action: Array, payoffs: Any) -> tuple[Array, Any]:
+        drawn = draw_one(bits, self.probabilities[state, action])
+        return drawn, None if payoffs is None else payoffs[state, action, drawn]
 
     def sampler(self, payoffs: Float[Array, "S A S"] | None) -> Sampler:
         draw = Categorical.of_rows(lax.stop_gradient(self._rows)).indexed()

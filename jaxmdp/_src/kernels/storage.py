@@ -71,6 +71,11 @@ class Storage(Kernel):
 
         return lambda *lanes: (lax.map(draw, lanes, batch_size=_ROWS_AT_ONCE), None)
 
+    def draw(self, bits: Array, state: Array, action: Array, payoffs: Any) -> tuple[Array, Any]:
+        """One sample. A kernel whose `sampler` builds tables overrides this to read one row."""
+        lanes = self.sampler(payoffs)(bits[None], state[None], action[None])
+        return lanes[0][0], None if lanes[1] is None else lanes[1][0]
+
     def block(self, states: Int[Array, "N"]) -> Kernel:
         """The rows of some consecutive `states`, of which the last may be repeated."""
         raise ValueError(
@@ -176,6 +181,10 @@ class Settled(Storage):
             return jnp.where(self._moves[states, actions], drawn, states), paid
 
         return sample
+
+    def draw(self, bits: Array, state: Array, action: Array, payoffs: Any) -> tuple[Array, Any]:
+        drawn, paid = self.kernel.draw(bits, state, action, payoffs)
+        return jnp.where(jnp.asarray(self.totals)[state, action] > 0, drawn, state), paid
 
     @property
     def _moves(self) -> ActionMask:

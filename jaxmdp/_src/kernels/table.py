@@ -9,7 +9,7 @@ from jax import lax
 from jax.lax import optimization_barrier
 from jaxtyping import Array, Float, Int, Shaped
 
-from jaxmdp._src.kernels.categorical import Categorical, bisect, to_level, to_units
+from jaxmdp._src.kernels.categorical import Categorical, bisect, draw_one, to_level, to_units
 from jaxmdp._src.kernels.dense import mean_payoffs, weighted_payoffs
 from jaxmdp._src.kernels.enumerated import Enumerated
 from jaxmdp._src.kernels.kernel import (
@@ -229,6 +229,26 @@ class Table(Enumerated, Storage):
             inside = jnp.where((rows >= 0) & (rows < count), extra.probabilities, 0)
             extra = Overflow(jnp.clip(rows, 0, count - 1), extra.next_states, inside)
         return Table(take(self.next_states, states), take(self.probabilities, states), extra)
+
+    def draw(self, bits: Array, state: Array, action: Array, payoffs: Any) -> tuple[Array, Any]:
+        chances = lax.stop_gradient(self.probabilities[state, action])
+        entry = state, action, draw_one(bits, chances)
+        drawn, paid = self.next_states[entry], None if payoffs is None else payoffs[0][entry]
+        if (extra := lax.stop_gradient(self.overflow)) is None:
+            return drawn, paid
+        row = state * self.shape[1] + action
+        first, end = jnp.searchsorted(extra.rows, jnp.stack([row, row + 1]))
+
+        def walk(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            index, passed, last_possible = carry
+            units = to_units(extra.probabilities[index])
+            return index + 1, passed + units, jnp.where(units > 0, index, last_possible)
+
+        start = first, to_units(chances).sum(dtype=jnp.uint32), jnp.full_like(first, -1)
+        index = lax.while_loop(lambda at: (at[0] < end) & (at[1] <= to_level(bits)), walk, start)[2]
+        if paid is not None:
+            paid = jnp.where(index < 0, paid, payoffs[1][index])
+        return jnp.where(index < 0, drawn, extra.next_states[index]), paid
 
     def sampler(self, payoffs: Payoffs | None) -> Sampler:
         draw = self._entry_sampler()

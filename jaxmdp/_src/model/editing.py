@@ -56,7 +56,8 @@ def _edit(
     if "rewards" in changes:
         rewards = changes["rewards"]
     elif old.payoffs is None:
-        rewards = host.given_rewards()[:, 0] if action_axis is None else host.given_rewards()
+        rewards = host.given_rewards(host.own_rewards)
+        rewards = rewards[:, 0] if action_axis is None else rewards
     else:
         rewards = _kept_payoffs(host, old.kernel, kernel, "transitions" in changes)
     new = Reader(kernel, action_axis, labels, is_settled).read(

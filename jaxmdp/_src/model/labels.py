@@ -1,7 +1,7 @@
 """What a model knows besides its numbers: names for states and actions, and a time limit."""
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from numbers import Integral
 from typing import Any
@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxmdp._src.support.checks import check_count
+from jaxmdp._src.support.checks import check_choice, check_count
 
 _LABELS_SHOWN = 6
 _NAMES = "state_labels", "action_labels"
@@ -22,6 +22,8 @@ class Labels:
     time_limit: int | None = None
     has_two_layouts: bool = False
     """Whether arrays came actions first, with S = A, so that no shape shows which way round."""
+    terminal_rewards: str | None = None
+    """What becomes of a reward in a terminal state: "on_arrival", "ignore", or None to refuse."""
 
     def __hash__(self) -> int:
         return self._hash
@@ -32,7 +34,7 @@ class Labels:
         return hash((self.states, self.actions, self.time_limit))
 
     def __reduce__(self) -> tuple:
-        return Labels, (self.states, self.actions, self.time_limit, self.has_two_layouts)
+        return Labels, tuple(getattr(self, field.name) for field in fields(self))
 
     def edited(self, shape: tuple[int, int], changes: Mapping[str, Any]) -> "Labels":
         """These labels for a model of `shape`, with any that a constructor's `changes` name."""
@@ -44,7 +46,11 @@ class Labels:
         )
         limit = changes.get("time_limit", self.time_limit)
         limit = None if limit is None else check_count(limit, "time_limit", 1)
-        return replace(self, states=states, actions=actions, time_limit=limit)
+        if (rule := changes.get("terminal_rewards", self.terminal_rewards)) is not None:
+            check_choice(rule, "terminal_rewards", ("on_arrival", "ignore"))
+        return replace(
+            self, states=states, actions=actions, time_limit=limit, terminal_rewards=rule
+        )
 
     @cached_property
     def indices(self) -> dict[Hashable, int]:

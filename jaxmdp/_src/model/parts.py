@@ -33,6 +33,7 @@ from jaxmdp._src.support.arrays import (
 )
 from jaxmdp._src.support.checks import check_shape, poison, require
 from jaxmdp._src.support.derivatives import constant
+from jaxmdp._src.support.entry import entry_point
 from jaxmdp._src.support.probabilities import (
     clip_rounding,
     policy_tolerance,
@@ -58,11 +59,20 @@ class Parts(NamedTuple):
     """1 in a state whose every reward is −inf. Its `rewards` are held as 0."""
     underflow: Scalar
     """An `Underflow`: whether probabilities were too small for float32, and if that matters."""
+    own_rewards: PerAction | None = None
+    """If terminal states pay on arrival: what each state pays itself, which `rewards` combines."""
 
-    def given_rewards(self) -> PerAction:
-        """`rewards`, with −inf in the dead ends."""
-        xp = np if isinstance(self.dead_ends, np.ndarray) and not is_traced(self.rewards) else jnp
-        return xp.where(self.dead_ends[..., None] > 0, self.rewards - np.inf, self.rewards)
+    def given_rewards(self, table: PerAction | None = None) -> PerAction:
+        """`rewards`, or another `table` of them, with −inf in the dead ends."""
+        table = self.rewards if table is None else table
+        xp = np if isinstance(self.dead_ends, np.ndarray) and not is_traced(table) else jnp
+        return xp.where(self.dead_ends[..., None] > 0, table - np.inf, table)
+
+    def paid_on_arrival(self, states: Any, actions: Any, next_states: Any) -> Any:
+        """r(s, a, s') of a model that has `own_rewards`."""
+        assert self.own_rewards is not None
+        prize = jnp.where(self.terminal[next_states] > 0, self.own_rewards[next_states, 0], 0)
+        return self.own_rewards[states, actions] + prize
 
 
 @dataclass
@@ -91,6 +101,12 @@ class Reader:
             totals = as_array(constant(given_totals), "transitions")
             expected, payoffs = self._rewards(rewards, totals, is_terminal)
         xp = namespace(expected, allowed, is_terminal)
+        prizes, prizes_ok = None, True
+        if self.labels.terminal_rewards == "on_arrival" and payoffs is None:
+            prizes = xp.where(is_terminal[:, None], expected, 0)
+            prizes_ok = self._check_prizes(prizes)
+        if self.labels.terminal_rewards is not None:
+            expected = xp.where(is_terminal[:, None], 0, expected)
         playable = allowed & (expected != -np.inf)
         is_stuck = sum_rows(playable) == 0
         # Every state keeps a legal action, so that every state has a policy.
@@ -105,6 +121,7 @@ class Reader:
             & initial_ok
             & mask_ok
             & rows_ok
+            & prizes_ok
             & self._check_rewards(expected, is_terminal)
         )
         expected = poison(xp.where(is_terminal[:, None], 0, expected), valid)
@@ -121,7 +138,11 @@ class Reader:
         is_dead = is_stuck & ~is_terminal
         flags = is_terminal, legal, np.array(initial is None), is_dead, np.array(underflow)
         masks: list[Any] = [flag.astype(default_float()) for flag in flags]
-        return to_device(Parts(kernel, expected, payoffs, start, *masks))
+        parts = to_device(Parts(kernel, expected, payoffs, start, *masks))
+        if prizes is None:
+            return parts
+        rewards, own_rewards = _with_arrivals(parts, to_device(prizes[:, 0]))
+        return parts._replace(rewards=rewards, own_rewards=own_rewards)
 
     def _place(self, state: int, action: int) -> str:
         place = self.labels.state(state)
@@ -247,6 +268,17 @@ class Reader:
         sums = np.bincount(columns, probabilities, num_states * num_actions)
         return np.allclose(sums, 1, rtol=0, atol=row_tolerance(num_states, num_states))
 
+    def _check_prizes(self, prizes: Any) -> Any:
+        return require(
+            (prizes == prizes[:, :1]) & (abs(prizes) <= float(np.finfo(default_float()).max)),
+            lambda s, _: (
+                f"To be paid on arrival, the reward of {self.labels.state(s)} must be one finite "
+                f"number for all actions, not {prizes[s]}. Give rewards r[s], or pass "
+                'terminal_rewards="ignore".'
+            ),
+            prizes,
+        )
+
     def _check_rewards(self, rewards: Any, is_terminal: Any) -> Any:
         dtype = default_float()
         return require(
@@ -260,12 +292,20 @@ class Reader:
             ~is_terminal[:, None] | (rewards == 0),
             lambda s, a: (
                 f"rewards is {rewards[s, a]:g} at {self._place(s, a)}, but that state is "
-                "terminal, so it pays nothing. To pay on arrival, put the reward on the "
-                "transitions into it and set its own to 0. "
+                "terminal, so it pays nothing. To pay on arrival, pass terminal_rewards="
+                '"on_arrival", and to drop the reward, "ignore". '
                 "To pay at every step for ever, leave it out of terminal."
             ),
             rewards,
         )
+
+
+@entry_point
+def _with_arrivals(parts: Parts, prizes: PerState) -> tuple[PerAction, PerAction]:
+    """`rewards` and `own_rewards`, when arriving in a terminal state pays its prize."""
+    moves = (parts.legal > 0) & (parts.terminal + parts.dead_ends == 0)[:, None]
+    expected = parts.rewards + jnp.where(moves, parts.kernel.expect(prizes), 0)
+    return expected, parts.rewards + prizes[:, None]
 
 
 def read_distribution(data: Input, name: str, num_states: int, labels: Labels) -> tuple[Any, Any]:

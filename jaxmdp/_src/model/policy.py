@@ -21,13 +21,35 @@ from jaxmdp._src.support.arrays import (
     sum_rows,
 )
 from jaxmdp._src.support.checks import check_shape, poison, require
-from jaxmdp._src.support.derivatives import constant
+from jaxmdp._src.support.derivatives import constant, with_derivative
 from jaxmdp._src.support.entry import entry_point
 from jaxmdp._src.support.probabilities import clip_rounding, policy_tolerance
-from jaxmdp._src.support.types import ActionMask, Flag, Input, PerAction, Policy
+from jaxmdp._src.support.types import ActionMask, Flag, Input, PerAction, Policy, pytree
 
 _WORTH_A_SECOND_PROGRAM = 2**23
 """From this many transitions, a concrete one-hot policy is run as actions, which skips the rest."""
+
+
+@pytree
+class Softmax:
+    """The policy π(a | s) ∝ exp(logits[s, a]) over the legal actions. It goes where policies go.
+
+    Without a horizon, its gradient is formed from advantages: ρ(s, a) A(s, a) / (1 − γ) for J.
+    Through an ordinary softmax that is a difference of action values, whose digits float32 loses
+    when the values are large.
+
+    Attributes:
+        logits: (S, A), or (T, S, A) with a horizon. Those of masked actions have no effect.
+
+    Example:
+        >>> import jaxmdp as jm
+        >>> mdp = jm.MDP([[[1.0]] * 2], [[1000, 1001]])
+        >>> slope = jax.grad(lambda logits: jm.expected_return(mdp, 0.999, jm.Softmax(logits)))
+        >>> slope(jnp.zeros((1, 2))).round(2).tolist()
+        [[-250.0, 250.0]]
+    """
+
+    logits: Input
 
 
 def read_policy(model: Model, policy: Input, horizon: int | None = None) -> tuple[Any, bool]:
@@ -41,6 +63,9 @@ def read_policy(model: Model, policy: Input, horizon: int | None = None) -> tupl
         return None, False
     if policy is None:
         raise TypeError("An MDP needs a policy: probabilities (S, A) or integer actions (S,).")
+    if isinstance(policy, Softmax):
+        table = softmax_of(model, policy.logits, horizon)
+        return table, table.ndim == 3
     array = as_array(policy, "policy")
     are_actions, is_timed = _interpret(array, model.kernel.shape, horizon)
     ordered = aligned(
@@ -123,7 +148,7 @@ def _check_rows(model: Model, policy: Any, is_timed: bool = False) -> Any:
         if (policy[row] >= 0).all():
             return (
                 f"policy sums to {totals[row]:.10g} in {place}, not 1. Divide the row by its sum, "
-                "or use jaxmdp.softmax_policy for logits."
+                "or use jaxmdp.Softmax for logits."
             )
         action = int((policy[row] >= 0).argmin())
         return (
@@ -213,15 +238,21 @@ def softmax_policy(mdp: MDP, logits: Input) -> PerAction:
         [[0.5, 0.5, 0.0]]
     """
     check_model(mdp, needs_actions=True)
-    logits = as_floats(aligned(logits, "logits", mdp.labels, "SA"), "logits")
-    check_shape(logits, "logits", mdp.kernel.shape)
+    return softmax_of(mdp, logits)
+
+
+def softmax_of(mdp: Model, logits: Input, horizon: int | None = None) -> PerAction:
+    """`softmax_policy`, for logits that may have a time axis of length `horizon`."""
+    logits = as_floats(aligned(logits, "logits", mdp.labels, "SA", ".SA"), "logits")
+    timed = [] if horizon is None else [(horizon, *mdp.kernel.shape)]
+    check_shape(logits, "logits", mdp.kernel.shape, *timed)
     if not is_traced(logits, mdp.parts.legal):
-        largest = np.where(np.asarray(mdp.parts.legal) > 0, logits, -np.inf).max(axis=1)
+        largest = np.where(np.asarray(mdp.parts.legal) > 0, logits, -np.inf).max(axis=-1)
         require(
             abs(largest) <= np.finfo(default_float()).max,
-            lambda s: (
-                f"The largest legal entry of logits in {mdp.labels.state(s)} is {largest[s]}. "
-                "It must be finite."
+            lambda *i: (
+                f"The largest legal entry of logits in {_place(mdp, i, len(i) > 1)} is "
+                f"{largest[i]}. It must be finite."
             ),
         )
     return _masked_softmax(logits, mdp.parts.legal)
@@ -229,8 +260,15 @@ def softmax_policy(mdp: MDP, logits: Input) -> PerAction:
 
 @entry_point
 def _masked_softmax(logits: PerAction, legal: PerAction) -> PerAction:
-    # The outer select stops the infinite slope of a caller's log(0) from reaching the logits.
-    return jnp.where(legal > 0, jax.nn.softmax(jnp.where(legal > 0, logits, -jnp.inf), axis=1), 0)
+    legal = jnp.broadcast_to(legal > 0, logits.shape)
+    logits = jnp.where(legal, logits, -jnp.inf)
+    # Measured from the largest logit, that one's derivative is minus the sum of the others'. Taken
+    # directly it would cancel, once its action is nearly certain.
+    gaps = logits - logits.max(axis=-1, keepdims=True)
+    leads = (gaps == 0) & ((gaps == 0).sum(axis=-1, keepdims=True) == 1)
+    weights = jnp.exp(with_derivative(gaps, jnp.where(leads, 0, gaps)))
+    # The select stops the infinite slope of a caller's log(0) from reaching the logits.
+    return jnp.where(legal, weights / weights.sum(axis=-1, keepdims=True), 0)
 
 
 def policy_from_occupancy(occupancy: Input, *, action_mask: Input = None) -> PerAction:

@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 from jaxtyping import PyTree
 
 from jaxmdp._src.kernels import Split, Step, Storage
-from jaxmdp._src.model import sources
+from jaxmdp._src.model import listing, sources
 from jaxmdp._src.model.alignment import aligned, check_one_order
 from jaxmdp._src.model.editing import ARRAYS, edit
 from jaxmdp._src.model.labels import Labels, plain
@@ -34,7 +34,7 @@ from jaxmdp._src.support.arrays import (
     is_traced,
     to_host,
 )
-from jaxmdp._src.support.checks import require
+from jaxmdp._src.support.checks import check_fits, require
 from jaxmdp._src.support.summary import describe
 from jaxmdp._src.support.types import ActionMask, Flag, Input, PerAction, PerState, StateMask
 
@@ -99,6 +99,17 @@ class Model:
         return rewards if self.has_actions else rewards[..., 0]
 
     @property
+    def transition_rewards(self) -> Any:
+        """r(s, a, s'), laid out like `transitions`, or None if the model has only r(s, a).
+
+        It is 0 in terminal states and for masked actions. For a sparse or function model it is a
+        `Sparse`, with the rewards in place of the probabilities.
+        """
+        check_model(self)
+        listed = listing.reward_entries(self.parts)
+        return None if listed is None else export_transitions(listed[1], self.has_actions)
+
+    @property
     def initial(self) -> PerState:
         """The distribution of the first state."""
         return self.parts.initial
@@ -135,7 +146,7 @@ class Model:
 
     @property
     def time_limit(self) -> int | None:
-        """The environment's limit on steps. Nothing applies it unless it is passed as `horizon`."""
+        """The environment's limit on steps. Only `trajectories` applies it unasked."""
         return self.labels.time_limit
 
     @property
@@ -185,7 +196,14 @@ class Model:
             >>> jm.MRP([[1.0]], [1]).replace(rewards=[2]).rewards.tolist()
             [2.0]
         """
-        known = ["transitions", "rewards", "initial", "terminal", "state_labels"]
+        known = [
+            "transitions",
+            "rewards",
+            "initial",
+            "terminal",
+            "terminal_rewards",
+            "state_labels",
+        ]
         known += ["action_mask", "action_axis", "action_labels", "time_limit"] * self.has_actions
         if unknown := sorted(changes.keys() - known):
             raise TypeError(f"replace got {unknown[0]!r}, but it takes only {', '.join(known)}.")
@@ -198,6 +216,28 @@ class Model:
             )
         axis = _read_action_axis(changes.get("action_axis", 1)) if self.has_actions else None
         return self.of(*edit(self.parts, self.labels, axis, changes))
+
+    def to_dense(self) -> Self:
+        """The same model, with `transitions` an array.
+
+        Returns:
+            A dense model. Where a successor was listed twice, it pays the mean of the two rewards.
+
+        Raises:
+            ValueError: if the array would take over 16 GiB.
+
+        Example:
+            >>> import jaxmdp as jm
+            >>> jm.MRP(jm.Sparse([[1], [0]], [[1], [1]]), [1, 0]).to_dense().transitions.tolist()
+            [[0.0, 1.0], [1.0, 0.0]]
+        """
+        check_model(self)
+        if self.kernel.is_dense:
+            return self
+        shape = *self.kernel.shape, self.num_states
+        check_fits("The transitions", shape, default_float().itemsize, "Use jaxmdp.expect instead.")
+        kernel, payoffs = listing.densify(in_default_float(self).parts)
+        return self.of(self.parts._replace(kernel=kernel, payoffs=payoffs), self.labels)
 
     def __repr__(self) -> str:
         name, rewards = type(self).__name__, self.parts.rewards
@@ -227,6 +267,9 @@ class MRP(Model):
             By default, uniform over the states that are not terminal.
         terminal: a boolean mask, a list of indices or labels, or a dict from labels to booleans.
             These states are absorbing and pay nothing.
+        terminal_rewards: what becomes of a reward in a terminal state, which by default is refused.
+            "on_arrival" adds it to each transition into that state, and "ignore" drops it. Rewards
+            for each transition already pay on arrival, so both drop those out of the state.
         state_labels: names for errors, tables and plots. Labelled arrays are read by them.
 
     Raises:
@@ -248,11 +291,11 @@ class MRP(Model):
         *,
         initial: Input = None,
         terminal: Input = None,
+        terminal_rewards: str | None = None,
         state_labels: Iterable[Hashable] | None = None,
     ) -> None:
-        self._build(
-            transitions, None, {"state_labels": state_labels}, rewards, initial, terminal, None
-        )
+        names = {"state_labels": state_labels, "terminal_rewards": terminal_rewards}
+        self._build(transitions, None, names, rewards, initial, terminal, None)
 
 
 class MDP(Model):
@@ -270,11 +313,14 @@ class MDP(Model):
             By default, uniform over the states that are not terminal.
         terminal: a boolean mask, a list of indices or labels, or a dict from labels to booleans.
             These states are absorbing and pay nothing.
+        terminal_rewards: what becomes of a reward in a terminal state, which by default is refused.
+            "on_arrival" adds it to each transition into that state, and "ignore" drops it. Rewards
+            for each transition already pay on arrival, so both drop those out of the state.
         action_mask: (S, A), True where an action is legal.
         action_axis: 0 if transitions and three-axis rewards are indexed [a, s, s'].
         state_labels: names for errors, tables and plots. Labelled arrays are read by them.
         action_labels: the same for actions.
-        time_limit: kept for the caller to pass as `horizon`.
+        time_limit: where `trajectories` cuts episodes off. Elsewhere, pass it as `horizon`.
 
     Raises:
         ValueError: if shapes or labels disagree, a row is not a distribution, a reward is NaN or
@@ -296,6 +342,7 @@ class MDP(Model):
         *,
         initial: Input = None,
         terminal: Input = None,
+        terminal_rewards: str | None = None,
         action_mask: Input = None,
         action_axis: int = 1,
         state_labels: Iterable[Hashable] | None = None,
@@ -306,6 +353,7 @@ class MDP(Model):
             "state_labels": state_labels,
             "action_labels": action_labels,
             "time_limit": time_limit,
+            "terminal_rewards": terminal_rewards,
         }
         axis = _read_action_axis(action_axis)
         self._build(transitions, axis, labels, rewards, initial, terminal, action_mask)

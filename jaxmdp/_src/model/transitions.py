@@ -180,7 +180,7 @@ def read_payoffs(rewards: Input, kernel: Storage, action_axis: int | None) -> An
     num_states, num_actions = kernel.shape
     if isinstance(rewards, Sparse):
         entries = _read_table(rewards, action_axis)
-        if not isinstance(kernel, Table) or kernel.overflow is not None:
+        if not isinstance(kernel, Table) or bool(kernel.overflow) != bool(entries.overflow):
             raise TypeError("Rewards can be a Sparse only if the transitions were given as one.")
         check_shape(entries.probabilities, "Sparse rewards", kernel.probabilities.shape)
         if not is_traced(entries.next_states, kernel.next_states, kernel.probabilities):
@@ -188,7 +188,7 @@ def read_payoffs(rewards: Input, kernel: Storage, action_axis: int | None) -> An
                 (entries.next_states == kernel.next_states) | (kernel.probabilities == 0),
                 lambda s, a, _: f"Rewards and transitions list different successors of state {s}.",
             )
-        return entries.probabilities, None
+        return entries.probabilities, entries.overflow and entries.overflow.probabilities
     if is_sparse_matrix(rewards):
         by_row = _stack_rows(rewards, "rewards", action_axis)
         check_shape(by_row, "rewards", (num_states * num_actions, num_states))

@@ -63,6 +63,7 @@ class Episodes:
     valid: Flag
     patience: Count
     """The steps after which to give up, because the work is better done in stages."""
+    final_values: PerState | None
     count: int = static()
     horizon: int | None = static()
     is_timed: bool = static()
@@ -82,7 +83,8 @@ class Episodes:
         policy = policy if is_integer(policy) else probabilities_of(model, policy)
         patience = jnp.int32(_UNLIMITED) if patience is None else patience
         arrays = key_seed(key), model, evaluator.discount, policy, ends, valid, patience
-        return cls(*arrays, count, horizon, problem.is_timed)
+        final_values = None if problem.final_values is None else problem.last_values
+        return cls(*arrays, final_values, count, horizon, problem.is_timed)
 
     def runner(self, tally: Tally) -> Callable[[Array, Array, PyTree], tuple[PyTree, Moment]]:
         """(key, start states, totals) -> the totals after every step, and the last moment."""

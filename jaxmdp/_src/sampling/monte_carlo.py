@@ -47,7 +47,8 @@ class Estimate(NamedTuple):
     """What `monte_carlo` returns.
 
     Attributes:
-        values: (S,) the mean return from each state, and −inf if any episode met a dead end.
+        values: (S,) the mean return from each state, and −inf if any episode met a dead end. At
+            γ = 1 it is also −inf wherever the total can fall without bound.
         std_errors: (S,) the standard error of each mean. It is infinite for a single episode.
         truncation_bound: the most that stopping episodes early can have moved any value.
         horizon: the length of the longest episode.
@@ -67,6 +68,7 @@ def monte_carlo(
     *,
     episodes: int,
     horizon: int | None = None,
+    final_values: Input = None,
     mesh: Mesh | None = None,
 ) -> Estimate:
     """V(s) as the mean of the returns Σ_t γ^t r_t of `episodes` episodes from each state s.
@@ -83,6 +85,7 @@ def monte_carlo(
         episodes: how many start from each state: at most 10⁹, and 10¹¹ from all states together.
         horizon: the most steps in an episode. Without it, episodes run until they end or until what
             is left is under 1e-4 of the largest reward.
+        final_values: (S,), what each state is worth at the horizon. Terminal states are worth 0.
         mesh: devices to split the episodes over. It does not change the samples.
 
     Returns:
@@ -90,7 +93,7 @@ def monte_carlo(
 
     Raises:
         ValueError: an argument is bad, or over its limit.
-        ConvergenceError: with no `horizon`, episodes would last over 10⁷ steps.
+        ConvergenceError: with no `horizon`, episodes would last over 10⁷ steps, or as for `values`.
 
     Example:
         >>> import jaxmdp as jm
@@ -99,7 +102,7 @@ def monte_carlo(
         >>> estimate.values.tolist(), round(float(estimate.truncation_bound), 4)
         ([1.75], 0.25)
     """
-    problem = Problem.read(model, gamma, policy, horizon)
+    problem = Problem.read(model, gamma, policy, horizon, final_values=final_values)
     episodes = check_count(episodes, "episodes", 1, MOST_EPISODES)
     total = check_count(episodes * model.num_states, "episodes × states", 1, 100 * MOST_EPISODES)
     run = partial(_monte_carlo, episodes=episodes, mesh=mesh)
@@ -132,8 +135,9 @@ def _monte_carlo(
 ) -> tuple[Estimate, Flag]:
     evaluator, num_states = problem.prepare(), problem.model.num_states
     valid = evaluator.valid
-    if problem.horizon is None:
-        valid &= ~evaluator.pays_for_ever.any()
+    is_endless = problem.horizon is None and problem.discount.near_one
+    if is_endless:
+        valid &= evaluator.has_values
     job = Episodes.of(key, problem, evaluator, episodes, valid, patience)
     (state_blocks, _), (episode_blocks, _) = _layout(num_states, episodes)
     tasks = jnp.arange(state_blocks * episode_blocks, dtype=jnp.int32)
@@ -148,6 +152,8 @@ def _monte_carlo(
     )
     valid &= sample.done.all() & jnp.isfinite(values).all()
     is_doomed = doomed.any(axis=0)
+    if is_endless and (ruined := evaluator.ruin[0]) is not None:
+        is_doomed |= ruined & evaluator.discount.is_one
     values, std_errors = jnp.where(is_doomed, -jnp.inf, values), jnp.where(is_doomed, 0, std_errors)
     if is_traced(values):
         exact = evaluator.values() if problem.horizon is None else finite_values(problem)
@@ -184,6 +190,8 @@ def _sample_returns(tasks: Int[Array, "tasks"], job: Episodes) -> _Sample:
         returns, last = run(
             jax.random.fold_in(seeded(job.seed), task), starts, jnp.zeros(len(starts))
         )
+        if job.final_values is not None:
+            returns += last.weight * take(job.final_values, last.states)
         doomed = ~jnp.isfinite(returns) & job.model.dead_ends.any()
         if job.horizon is None:  # The episodes may stop before a dead end has paid.
             doomed |= take(job.model.dead_ends, last.states)
@@ -215,8 +223,8 @@ def _sample_returns(tasks: Int[Array, "tasks"], job: Episodes) -> _Sample:
 
 def _truncation_bound(problem: Problem, evaluator: Problem, steps: Count) -> Scalar:
     model, discount = problem.model, evaluator.discount
-    if problem.is_timed:
-        return jnp.zeros(())  # The policy itself ends at the horizon.
+    if problem.is_timed or problem.final_values is not None:
+        return jnp.zeros(())  # The problem itself ends at the horizon.
     largest = max_norm(evaluator.rewards)
     steps = steps if problem.horizon is None else jnp.int32(problem.horizon)
     decay = jnp.where(steps > 0, jnp.exp(steps.astype(float) * jnp.log1p(-discount.complement)), 1)

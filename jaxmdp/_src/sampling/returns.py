@@ -28,19 +28,20 @@ def returns(
     next_values: Input = None,
     lam: Input = 1.0,
 ) -> Float[Array, "T ..."]:
-    """The λ-returns G_t = r_t + γ ((1 − λ) v_t + λ G_(t+1)), where v_t is `next_values[t]`.
+    """The λ-returns G_t = r_t + γ_t ((1 − λ_t) v_t + λ_t G_(t+1)), with v_t = `next_values[t]`.
 
     Nothing crosses the end of an episode, so the steps after one may be padded with anything, even
     NaN. Their own returns are then NaN.
 
     Args:
         rewards: (T, ...) with time as the first axis.
-        gamma: the discount factor, in [0, 1].
+        gamma: the discount factor, in [0, 1]: a scalar, (T,), or like `rewards`.
         terminated: (T,) or like `rewards`. True where step t ends its episode: nothing follows r_t.
         truncated: likewise, True where the episode is cut off after step t: v_t follows r_t.
         next_values: like `rewards`, the value of the state that step t reaches. It also follows the
             last step.
-        lam: λ, in [0, 1]. Below 1, it needs `next_values`.
+        lam: λ, in [0, 1], in the same shapes as γ. Below 1, it needs `next_values`. A 0 cuts the
+            trace after that step, as Watkins's Q(λ) does before an exploratory action.
 
     Returns:
         G_t for every t, shaped like `rewards`.
@@ -53,15 +54,19 @@ def returns(
         [1.75, 1.5, 1.0]
     """
     steps = _read_steps(rewards, terminated, truncated, next_values)
-    lam = as_floats(lam, "lam")
-    check_shape(lam, "lam", ())
-    valid = steps.pop("valid") & require(
-        (lam >= 0) & (lam <= 1), lambda: f"lam must be between 0 and 1, not {lam}.", lam
-    )
+    lam, valid = _read_rates(lam, "lam", shape := steps["rewards"].shape)
+    valid &= steps.pop("valid")
+    if isinstance(gamma, float | Discount) or as_array(gamma, "gamma").ndim == 0:
+        discount = read_gamma(gamma)
+    else:
+        gammas, in_range = _read_rates(gamma, "gamma", shape)
+        discount, valid = Discount.of(gammas), valid & in_range
     if next_values is None:
-        valid &= require(lam == 1, lambda: "lam below 1 needs next_values to bootstrap from.", lam)
+        valid &= require(
+            lam == 1, lambda *_: "lam below 1 needs next_values to bootstrap from.", lam
+        )
     given = None if valid is True else valid
-    first, every = _returns(_Sequence(**steps), read_gamma(gamma), lam, given)
+    first, every = _returns(_Sequence(**steps), discount, lam, given)
     return _verified(first, every, steps)
 
 
@@ -152,6 +157,16 @@ def _read_numbers(data: Input, name: str) -> Any:
     return array if array.dtype == default_float() else array.astype(default_float())
 
 
+def _read_rates(data: Input, name: str, shape: tuple[int, ...]) -> tuple[Any, Any]:
+    rates = as_floats(data, name)
+    check_shape(rates, name, (), shape[:1], shape)
+    return rates, require(
+        (rates >= 0) & (rates <= 1),
+        lambda *i: f"{name}{list(i) or ''} must be between 0 and 1, not {rates[i]}.",
+        rates,
+    )
+
+
 def _read_steps(
     rewards: Input, terminated: Input, truncated: Input, next_values: Input
 ) -> dict[str, Any]:
@@ -196,12 +211,14 @@ def _returns(sequence: _Sequence, discount: Discount, lam: Scalar, valid: Any) -
     """G_0 and every G_t. A NaN γ spoils every step, so bad input needs no pass of its own."""
     discount = poison(discount.checked(), True if valid is None else valid)
     first, every = with_float64_value(_scan, KeepDtype(sequence), discount, jnp.asarray(lam, float))
-    return poison(first, discount.is_valid), every
+    return poison(first, discount.is_valid.all()), every
 
 
 def _scan(narrow: KeepDtype, discount: Discount, lam: Scalar) -> tuple[Array, Array | None]:
     sequence: _Sequence = narrow.arrays
-    gamma, rewards, next_values = discount.gamma, sequence.rewards, sequence.next_values
+    rewards, next_values = sequence.rewards, sequence.next_values
+    rates = {"gamma": discount.gamma, "lam": lam}
+    by_step = {name: rate for name, rate in rates.items() if rate.ndim}
     has_ends = sequence.terminated is not None or sequence.truncated is not None
 
     def scaled(weight: Scalar, value: Array) -> Array:
@@ -211,7 +228,8 @@ def _scan(narrow: KeepDtype, discount: Discount, lam: Scalar) -> tuple[Array, Ar
         is_finite = jnp.isfinite(value)
         return weight * jnp.where(is_finite, value, 0) + jnp.where(is_finite, 0, value)
 
-    def back_up(later: Array, step: _Sequence) -> tuple[Array, Array | None]:
+    def back_up(later: Array, inputs: tuple[_Sequence, dict]) -> tuple[Array, Array | None]:
+        step, (gamma, lam) = inputs[0], (rates | inputs[1]).values()
         if step.next_values is not None:
             value = step.next_values.astype(float)
             later = scaled(1 - lam, value) + scaled(lam, later)
@@ -223,4 +241,4 @@ def _scan(narrow: KeepDtype, discount: Discount, lam: Scalar) -> tuple[Array, Ar
 
     has_values = next_values is not None and len(rewards)
     last = next_values[-1].astype(float) if has_values else jnp.zeros(rewards.shape[1:])  # type: ignore[index]
-    return lax.scan(back_up, last, sequence, reverse=True)
+    return lax.scan(back_up, last, (sequence, by_step), reverse=True)

@@ -8,10 +8,15 @@ from jaxtyping import Array, Float, Int, UInt32
 
 from jaxmdp._src.bellman.problem import Problem
 from jaxmdp._src.model import Model
-from jaxmdp._src.model.policy import probabilities_of
-from jaxmdp._src.sampling.simulation import draw_states, key_seed, read_key, seeded, stepper
+from jaxmdp._src.sampling.simulation import (
+    draw_states,
+    key_seed,
+    playable,
+    read_key,
+    seeded,
+    stepper,
+)
 from jaxmdp._src.support import staging
-from jaxmdp._src.support.arrays import is_integer
 from jaxmdp._src.support.checks import check_count, poison
 from jaxmdp._src.support.derivatives import with_derivative
 from jaxmdp._src.support.entry import entry_point
@@ -74,13 +79,7 @@ def rollout(
 @entry_point(work=lambda _, problem, *others: problem.horizon * staging.LEAST_STEP_WORK)
 def _rollout(key: Array, problem: Problem, initial: Array, valid: Array) -> Rollout:
     evaluator, model = problem.prepare(), problem.model
-    policy = evaluator.policy
-    if is_integer(policy):
-        policy = jnp.where(
-            model.terminal, model.action_mask.argmax(axis=1).astype(jnp.int32), policy
-        )
-    else:
-        policy = probabilities_of(model, policy)
+    policy = playable(model, evaluator.policy)
     prepared = Problem(model, evaluator.discount, policy, problem.horizon, problem.is_timed)
     path = in_float64(_sample, key_seed(key), prepared, initial)
     # The path has no derivative, but what it is paid follows the model's expected rewards.

@@ -10,6 +10,7 @@ from jaxtyping import Array, Float, Int, UInt32
 
 from jaxmdp._src.kernels.categorical import Categorical
 from jaxmdp._src.model import Model
+from jaxmdp._src.model.policy import probabilities_of
 from jaxmdp._src.support.arrays import is_integer, take
 from jaxmdp._src.support.types import PerState, Policy
 
@@ -46,7 +47,7 @@ def draw_states(key: Array, distribution: PerState, count: int) -> Int[Array, "N
     return Categorical.of_rows(distribution[None]).draw(bits, jnp.zeros(count, jnp.int32))
 
 
-def _bits(key: Array, count: int) -> UInt32[Array, "N"]:
+def random_bits(key: Array, count: int) -> UInt32[Array, "N"]:
     """Threefry makes 64 bits at a time, and both halves are used."""
     words = jax.random.bits(key, (-(-count // 2),), jnp.uint64)
     return optimization_barrier(jnp.concatenate([words, words >> 32]).astype(jnp.uint32))[:count]
@@ -56,26 +57,44 @@ def stepper(
     model: Model, policy: Policy, is_timed: bool
 ) -> Callable[[Array, Array, Array], Transition]:
     """(key, time, states) -> one step of each episode."""
-    num_states, num_actions = model.kernel.shape
-    sample = model.kernel.sampler(model.parts.payoffs)
-    expected = model.parts.given_rewards()
+    move = mover(model, policy, is_timed)
+
+    def step(key: Array, time: Array, states: Int[Array, "N"]) -> Transition:
+        bits = (random_bits(jax.random.fold_in(key, 2 * time + i), len(states)) for i in (1, 0))
+        return move(*bits, time, states)
+
+    return step
+
+
+def mover(model: Model, policy: Policy, is_timed: bool) -> Callable[..., Transition]:
+    """(bits for the actions, bits for the successors, time, states) -> one step of each episode."""
+    parts, (num_states, num_actions) = model.parts, model.kernel.shape
+    sample, expected = model.kernel.sampler(parts.payoffs), parts.given_rewards()
     # What a state pays whichever transition is drawn, and 1 where that depends on the transition.
     resting = jnp.where(model.dead_ends, -jnp.inf, jnp.where(model.terminal, 0.0, 1.0))
     is_drawn = not is_integer(policy)
     choices = Categorical.of_rows(policy.reshape(-1, num_actions)) if is_drawn else None
 
-    def step(key: Array, time: Array, states: Int[Array, "N"]) -> Transition:
+    def move(choice_bits: Array, bits: Array, time: Array, states: Int[Array, "N"]) -> Transition:
         rows = states + time * num_states if is_timed else states
         if choices is not None:
-            actions = choices.draw(_bits(jax.random.fold_in(key, 2 * time + 1), len(rows)), rows)
+            actions = choices.draw(choice_bits, rows)
         else:
             actions = take(policy.ravel(), rows) if num_actions > 1 else jnp.zeros_like(states)
-        bits = _bits(jax.random.fold_in(key, 2 * time), len(rows))
         next_states, rewards = sample(bits, states, actions)
+        if parts.own_rewards is not None:
+            rewards = parts.paid_on_arrival(states, actions, next_states)
         if rewards is None:
             rewards = take(expected.ravel(), states * num_actions + actions)
         else:
             rewards = jnp.where((fixed := take(resting, states)) <= 0, fixed, rewards)
         return Transition(actions, rewards, next_states)
 
-    return step
+    return move
+
+
+def playable(model: Model, policy: Policy) -> Policy:
+    """A prepared policy that takes legal actions in terminal states too."""
+    if not is_integer(policy):
+        return probabilities_of(model, policy)
+    return jnp.where(model.terminal, model.action_mask.argmax(axis=1).astype(jnp.int32), policy)
