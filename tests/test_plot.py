@@ -266,3 +266,25 @@ def test_a_state_worth_minus_infinity_is_black():
     ax = jm.plot.values(jm.examples.gridworld(["S.G"]), [-np.inf, 1, 0])
     assert ax.images[1].get_array()[0].tolist() == [0, None, 1]
     assert {"-inf", "1.00"} <= {text.get_text() for text in ax.texts}
+
+
+def test_gaps_to_each_optimum_as_a_median_in_a_band():
+    optima, gaps = np.arange(1.0, 7), np.outer([1, 2, 3, 4, 5, np.nan], [0.1, 0.01, 0])
+    runs = {"runs": optima[:, None] - gaps}
+    ax = jm.plot.optimization(runs, optimum={"runs": optima}, gap=True, band=0.5)
+    assert ax.get_yscale() == "log"
+    assert_allclose(ax.lines[0].get_ydata(), [0.3, 0.03, 3 * np.finfo(float).eps])
+    edge = ax.collections[0].get_paths()[0].vertices
+    assert_allclose(np.unique(edge[edge[:, 0] == 0, 1]), [0.2, 0.4])
+    assert ax.lines[0].get_label() == "runs, median and 50% of 5, 1 not finite"
+    with pytest.raises(ValueError, match="above its optimum"):
+        jm.plot.optimization(runs, optimum=optima[::-1], gap=True)
+
+
+def test_gamma_as_an_effective_horizon():
+    ax = jm.plot.along_gamma([0.99, 0, 0.9], [3, 1, 2], breakpoints=[0.5], effective_horizon=True)
+    assert ax.get_xscale() == "log"
+    assert_allclose(ax.lines[0].get_xydata(), [[1, 1], [10, 2], [100, 3]])
+    assert_allclose(ax.lines[1].get_xdata(), 2)
+    with pytest.raises(ValueError, match="infinite"):
+        jm.plot.along_gamma([0, 1], [1, 2], effective_horizon=True)

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
+from jaxmdp._src.support.arrays import default_float
 from jaxmdp._src.support.checks import check_shape, require
 from jaxmdp._src.support.types import Input
 from jaxmdp.plot.canvas import (
@@ -25,6 +26,8 @@ from jaxmdp.plot.canvas import (
 _MOST_NAMED = 10
 """The colours of matplotlib's cycle, beyond which a legend would be ambiguous."""
 _MOST_DRAWN = 50
+_LEAST_EXCESS = 1e-4
+"""A run that is above its optimum by this share of it cannot be so by rounding."""
 _BREAKPOINT_GAP = 0.035
 """The share of the axis that the number on a breakpoint needs."""
 
@@ -35,6 +38,8 @@ def along_gamma(
     *,
     breakpoints: Input = (),
     labels: Names = None,
+    band: float | None = None,
+    effective_horizon: bool = False,
     ax: Axes | None = None,
 ) -> Axes:
     """Values against γ, with a line at each γ where the optimal policy changes.
@@ -45,13 +50,16 @@ def along_gamma(
         breakpoints: from `discount_path`. Those outside the range of `gammas` are left out.
         labels: a name for each curve. By default they are numbered as states. More than ten
             curves share one colour, and go unnamed.
+        band: draw the median of the curves instead, in a band that holds this share of them.
+            `labels` is then one name.
+        effective_horizon: put 1 / (1 − γ) on a logarithmic axis, which spreads out γ near 1.
         ax: the axes to draw on. By default, those of a new figure.
 
     Returns:
         The axes.
 
     Raises:
-        ValueError: a γ is outside [0, 1], or the shapes differ.
+        ValueError: a γ is outside [0, 1], or is 1 with `effective_horizon`, or the shapes differ.
         TypeError: an argument is traced, or of the wrong kind.
 
     Example:
@@ -72,20 +80,33 @@ def along_gamma(
     _check_discounts(changes, "breakpoints")
     order = np.argsort(gammas)
     curves = table.reshape(len(gammas), -1)[order].T
-    names = read_names(labels, len(curves), "curve")
-    if names is None and table.ndim == 2:
+    names = read_names(labels, len(curves) if _read_band(band) is None else 1, "curve")
+    if effective_horizon and gammas.max() == 1:
+        raise ValueError("At gamma = 1 the effective horizon is infinite. Leave that gamma out.")
+    if names is None and table.ndim == 2 and band is None:
         names = [f"state {state}" for state in range(len(curves))]
 
     ax = axes(ax)
-    _draw_family(ax, gammas[order], curves, names)
-    _mark_breakpoints(ax, changes[(changes >= gammas.min()) & (changes <= gammas.max())])
-    ax.set(xlabel="discount γ", ylabel="value")
+    changes = changes[(changes >= gammas.min()) & (changes <= gammas.max())]
+    x, marks = (1 / (1 - each) if effective_horizon else each for each in (gammas[order], changes))
+    if effective_horizon:
+        ax.set_xscale("log")
+    _draw_family(ax, x, curves, names, band)
+    _mark_breakpoints(ax, changes, marks)
+    xlabel = "effective horizon 1 / (1 − γ)" if effective_horizon else "discount γ"
+    ax.set(xlabel=xlabel, ylabel="value")
     show_legend(ax)
     return ax
 
 
 def optimization(
-    history: Input, *, labels: Names = None, optimum: Input = None, ax: Axes | None = None
+    history: Input,
+    *,
+    labels: Names = None,
+    optimum: Input = None,
+    gap: bool = False,
+    band: float | None = None,
+    ax: Axes | None = None,
 ) -> Axes:
     """The objective at each step.
 
@@ -93,14 +114,20 @@ def optimization(
         history: a result of `optimize_policy` or its `history`, with any batch axes before the
             steps; or a dict of those by name, in which each batch shares a colour.
         labels: a name for each run of a batch of up to ten.
-        optimum: the best objective, drawn as a line.
+        optimum: the best objective, drawn as a line. With `gap`, each run may have its own: an
+            array shaped like the batch, or a dict of those with the keys of `history`.
+        gap: draw `optimum` − objective on a logarithmic axis. A gap within the rounding of the
+            objective is drawn at that rounding.
+        band: draw the median of each batch instead, in a band that holds this share of its runs.
+            `labels` is then one name.
         ax: the axes to draw on. By default, those of a new figure.
 
     Returns:
         The axes.
 
     Raises:
-        ValueError: there is nothing to draw, or the labels do not match the runs.
+        ValueError: there is nothing to draw, the labels or the optima do not match the runs, or a
+            run is above its optimum by more than rounding.
         TypeError: an argument is traced, or of the wrong kind.
 
     Example:
@@ -108,26 +135,46 @@ def optimization(
         >>> jm.plot.optimization({"slow": [1, 2, 3], "fast": [1, 3, 4]}, optimum=4).get_ylabel()
         'objective'
     """
+    _read_band(band)
+    if gap and optimum is None:
+        raise ValueError("A gap is measured from the optimum, so pass optimum too.")
+
+    def read(runs: Input, name: str, best: Input) -> Float[np.ndarray, "N T"]:
+        runs = getattr(runs, "history", runs)
+        curves = read_numbers(runs, name)
+        if curves.ndim == 0:
+            raise ValueError(f"{name} must hold the objective at each step, not a single number.")
+        if gap:
+            curves = _gaps(curves, best, name, max(map(_rounding, (runs, best))))
+        return curves.reshape(-1, curves.shape[-1])
+
     if isinstance(history, Mapping):
         if labels is not None or not history:
             raise ValueError("A dict of histories needs one entry or more, and takes no labels.")
-        groups = {name: _read_runs(runs, f"history[{name!r}]") for name, runs in history.items()}
+        optima = optimum if isinstance(optimum, Mapping) else dict.fromkeys(history, optimum)
+        if missing := [name for name in history if name not in optima]:
+            raise ValueError(f"optimum has no entry for {missing[0]!r}.")
+        groups = {
+            key: read(runs, f"history[{key!r}]", optima[key]) for key, runs in history.items()
+        }
     else:
-        runs = _read_runs(history, "history")
-        names = read_names(labels, len(runs), "run")
-    if optimum is not None:
+        runs = read(history, "history", optimum)
+        names = read_names(labels, len(runs) if band is None else 1, "run")
+    if optimum is not None and not gap:
         optimum = read_finite(optimum, "optimum")
-        check_shape(optimum, "optimum", (), hint="Divide each run by its own optimum, and pass 1.")
+        check_shape(optimum, "optimum", (), hint="For an optimum of each run, pass gap=True.")
 
     ax = axes(ax)
+    if gap:
+        ax.set_yscale("log")
     if isinstance(history, Mapping):
         for name, group in groups.items():
-            _draw_group(ax, np.arange(group.shape[1]), group, plain(name))
+            _draw_family(ax, np.arange(group.shape[1]), group, [name], band)
     else:
-        _draw_family(ax, np.arange(runs.shape[1]), runs, names)
-    if optimum is not None:
+        _draw_family(ax, np.arange(runs.shape[1]), runs, names, band)
+    if optimum is not None and not gap:
         ax.axhline(float(optimum), color=GUIDE_COLOR, linestyle="--", linewidth=1, label="optimum")
-    ax.set(xlabel="step", ylabel="objective")
+    ax.set(xlabel="step", ylabel="gap to the optimum" if gap else "objective")
     name_ticks(ax.xaxis)
     show_legend(ax)
     return ax
@@ -140,11 +187,30 @@ def _check_discounts(numbers: Float[np.ndarray, "N"], name: str) -> None:
     )
 
 
-def _read_runs(history: Input, name: str) -> Float[np.ndarray, "N T"]:
-    runs = read_numbers(getattr(history, "history", history), name)
-    if runs.ndim == 0:
-        raise ValueError(f"{name} must hold the objective at each step, not a single number.")
-    return runs.reshape(-1, runs.shape[-1])
+def _read_band(band: float | None) -> float | None:
+    if band is not None and (isinstance(band, bool) or not 0 < band <= 1):
+        raise ValueError(f"band is a share of the curves, such as 0.8, not {band}.")
+    return band
+
+
+def _rounding(data: Input) -> float:
+    """The relative rounding of numbers that were computed in JAX's float, or are held in less."""
+    dtype = np.asarray(data).dtype
+    return float(max(np.finfo(kind).eps for kind in (dtype, default_float()) if kind.kind == "f"))
+
+
+def _gaps(
+    runs: Float[np.ndarray, "*B T"], optimum: Input, name: str, rounding: float
+) -> Float[np.ndarray, "*B T"]:
+    best = read_finite(optimum, "optimum")
+    check_shape(best, f"The optimum of {name}", (), runs.shape[:-1])
+    gaps = best[..., None] - runs
+    scale = np.maximum(abs(best), np.where(np.isfinite(runs), abs(runs), 0)[..., 0])[..., None]
+    require(
+        ~(gaps < -_LEAST_EXCESS * scale),
+        lambda *i: f"{name}{list(i)} is {runs[i]:.7g}, which is {-gaps[i]:.2g} above its optimum.",
+    )
+    return np.maximum(gaps, rounding * np.where(best[..., None] == 0, scale, abs(best[..., None])))
 
 
 def _draw_family(
@@ -152,13 +218,31 @@ def _draw_family(
     x: Float[np.ndarray, "T"],
     curves: Float[np.ndarray, "N T"],
     names: list[Hashable] | None,
+    band: float | None,
 ) -> None:
-    """A few named curves in a colour each, and any others as one group."""
-    if names is None or len(curves) > _MOST_NAMED:
-        _draw_group(ax, x, curves, "")
-        return
-    for curve, name in zip(curves, names, strict=True):
-        _draw_group(ax, x, curve[None], plain(name))
+    """A few named curves in a colour each, and any others as one group, which one name may name."""
+    title = plain(names[0]) if names and len(names) == 1 else ""
+    if band is not None and len(curves) > 1:
+        _draw_band(ax, x, curves, title, band)
+    elif names is None or not 1 < len(names) <= _MOST_NAMED:
+        _draw_group(ax, x, curves, title)
+    else:
+        for curve, name in zip(curves, names, strict=True):
+            _draw_group(ax, x, curve[None], plain(name))
+
+
+def _draw_band(
+    ax: Axes, x: Float[np.ndarray, "T"], curves: Float[np.ndarray, "N T"], name: str, band: float
+) -> None:
+    """The median and the central quantiles of the curves that are finite throughout."""
+    kept = curves[np.isfinite(curves).all(axis=1)]
+    notes = [name, f"median and {100 * band:g}% of {len(kept):,}"]
+    notes += [f"{len(curves) - len(kept):,} not finite"] * (len(kept) < len(curves))
+    levels = 0.5 - band / 2, 0.5, 0.5 + band / 2
+    low, median, high = np.quantile(kept if len(kept) else np.nan * curves, levels, axis=0)
+    label, marker = ", ".join(filter(None, notes)), "o" if len(x) == 1 else ""
+    (line,) = ax.plot(x, median, label=label, linewidth=1.6, marker=marker)
+    ax.fill_between(x, low, high, color=line.get_color(), alpha=0.2, linewidth=0)
 
 
 def _draw_group(
@@ -187,17 +271,20 @@ def _draw_group(
         ax.fill_between(x, lowest, highest, color=first.get_color(), alpha=0.15, linewidth=0)
 
 
-def _mark_breakpoints(ax: Axes, breakpoints: Float[np.ndarray, "B"]) -> None:
-    gap, last_numbered = _BREAKPOINT_GAP * np.ptp(ax.get_xlim()), -np.inf
-    for gamma in breakpoints:
+def _mark_breakpoints(
+    ax: Axes, breakpoints: Float[np.ndarray, "B"], places: Float[np.ndarray, "B"]
+) -> None:
+    scaled = ax.xaxis.get_transform().transform
+    gap, last_numbered = _BREAKPOINT_GAP * np.ptp(scaled(np.array(ax.get_xlim()))), -np.inf
+    for gamma, x, position in zip(breakpoints, places, scaled(places), strict=True):
         ax.axvline(
-            gamma, color=GUIDE_COLOR, linestyle=":", linewidth=1, zorder=1, label="policy changes"
+            x, color=GUIDE_COLOR, linestyle=":", linewidth=1, zorder=1, label="policy changes"
         )
-        if gamma - last_numbered > gap:
-            last_numbered = gamma
+        if position - last_numbered > gap:
+            last_numbered = position
             ax.annotate(
                 f"{gamma:.4g}" if gamma < 0.999 else f"{gamma:.7g}",
-                (gamma, 1),
+                (x, 1),
                 xycoords=("data", "axes fraction"),
                 xytext=(0, -4),
                 textcoords="offset points",
