@@ -25,9 +25,17 @@ def ragged(seed, size=70):
     return jm.MRP(scipy.sparse.csr_array(matrix), rewards), matrix, rewards
 
 
-@pytest.mark.parametrize("form", FORMS)
+def as_post_decision(transitions, rewards, **options):
+    after = np.arange(rewards.size).reshape(rewards.shape)
+    return jm.MDP(jm.PostDecision(after, transitions.reshape(rewards.size, -1)), rewards, **options)
+
+
+STORAGES = FORMS | {"factored": as_post_decision}
+
+
+@pytest.mark.parametrize("form", STORAGES)
 def test_every_form_is_applied_and_written_out(form):
-    model = FORMS[form](P, R, terminal=[4])
+    model = STORAGES[form](P, R, terminal=[4])
     features, mass = RANDOM.normal(size=(5, 3, 2)), RANDOM.normal(size=(5, 2))
     assert_allclose(jm.expect(model, features), np.einsum("sat,tij->saij", P, features))
     assert_allclose(jm.push(model, mass), np.einsum("sat,sa->t", P, mass))

@@ -204,7 +204,7 @@ def test_an_objective_that_stops_being_finite_is_reported(mdp):
         ({"policy": POLICY}, TypeError, "pass them as params"),
         ({"policy": jnp.tanh}, TypeError, "needs params"),
         ({"policy": jnp.tanh, "params": np.ones(3)}, ValueError, r"policy\(params\) must have"),
-        ({"policy": jnp.tanh, "natural": True}, ValueError, "only for a table"),
+        ({"policy": jnp.tanh, "projected": True}, ValueError, "Leave out policy"),
         ({"params": np.where(MASK, 0, -np.inf)}, ValueError, "params is -inf"),
         ({"start": POLICY}, TypeError, "start must be a result"),
         ({"objective": lambda mdp, gamma, occupancy: occupancy}, ValueError, "one number"),

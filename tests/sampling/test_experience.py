@@ -7,15 +7,14 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxmdp as jm
-from tests.forms import FORMS
-from tests.model.test_building_blocks import P, R, ragged
+from tests.model.test_building_blocks import STORAGES, P, R, ragged
 
 KEY = jax.random.key(0)
 
 
-@pytest.mark.parametrize("form", ["dense", "sparse", "function"])
+@pytest.mark.parametrize("form", ["dense", "sparse", "function", "factored"])
 def test_steps_follow_the_row_and_pay_on_arrival(form):
-    model = FORMS[form](P, R, terminal=[4], terminal_rewards="on_arrival")
+    model = STORAGES[form](P, R, terminal=[4], terminal_rewards="on_arrival")
     model = model.replace(rewards=np.arange(1.0, 6))
     reached, paid, ended = jm.step(KEY, model, np.full(20_000, 2), 1)
     assert_allclose(np.bincount(reached, minlength=5) / 20_000, P[2, 1], atol=0.012)

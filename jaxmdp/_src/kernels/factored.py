@@ -11,6 +11,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Int, Shaped
 
+from jaxmdp._src.kernels.categorical import draw_one
 from jaxmdp._src.kernels.enumerated import whole_units
 from jaxmdp._src.kernels.kernel import Reduction, Sampler, Term, combine
 from jaxmdp._src.kernels.product import Product
@@ -168,6 +169,11 @@ class Factored(Storage):
             return jnp.where(take(self.absorbing, states) > 0, states, drawn), None
 
         return sample
+
+    def draw(self, bits: Array, state: Array, action: Array, payoffs: Any) -> tuple[Array, None]:
+        entry = 0 if self.chances is None else draw_one(bits, self.chances[state, action])
+        drawn = self.then.draw(bits, self.after[state, action, entry])
+        return jnp.where(self.absorbing[state] > 0, state, drawn), None
 
     def audit(self) -> tuple[PerAction, ActionMask]:
         xp, lottery, stays = namespace(self), self._lottery, self.absorbing[:, None] > 0

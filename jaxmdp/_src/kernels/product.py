@@ -7,7 +7,7 @@ is a one-action `Dense` or `Table`, which need not be square.
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import jax
@@ -179,18 +179,21 @@ class Product:
 
     def sampler(self) -> Callable[[UInt32[Array, "N"], Int[Array, "N"]], Int[Array, "N"]]:
         """(random bits, rows) -> next states. Each factor draws with bits of its own."""
-        draws = [None if factor is None else factor.sampler(None) for factor in self.factors]
+        return partial(self._sample, [factor and factor.sampler(None) for factor in self.factors])
 
-        def sample(bits: Array, rows: Array) -> Array:
-            states, indices = jnp.zeros_like(rows), jnp.unravel_index(rows, self.rows)
-            for draw, columns, index in zip(draws, self.columns, indices, strict=True):
-                if draw is not None:
-                    bits = rehashed(bits)
-                    index = draw(bits, index, jnp.zeros_like(index))[0]
-                states = states * columns + index.astype(rows.dtype)
-            return states
+    def draw(self, bits: UInt32[Array, ""], row: Int[Array, ""]) -> Int[Array, ""]:
+        """One next state, from one row of each factor."""
+        draws = [factor and partial(factor.draw, payoffs=None) for factor in self.factors]
+        return self._sample(draws, bits, row)
 
-        return sample
+    def _sample(self, draws: list, bits: Array, rows: Array) -> Array:
+        states, indices = jnp.zeros_like(rows), jnp.unravel_index(rows, self.rows)
+        for draw, columns, index in zip(draws, self.columns, indices, strict=True):
+            if draw is not None:
+                bits = rehashed(bits)
+                index = draw(bits, index, jnp.zeros_like(index))[0]
+            states = states * columns + index.astype(rows.dtype)
+        return states
 
     def audits(self) -> Iterator[tuple[Float[Array, "N 1"], Bool[Array, "N 1"]]]:
         """For each factor, the sums of its rows and which of them are distributions."""

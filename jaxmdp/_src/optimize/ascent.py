@@ -13,7 +13,7 @@ from jaxmdp._src.optimize.landscape import Landscape, Point, Solved
 from jaxmdp._src.optimize.optimizers import Position
 from jaxmdp._src.support.checks import poison
 from jaxmdp._src.support.entry import entry_point
-from jaxmdp._src.support.types import Count, Flag, PerAction, pytree, static
+from jaxmdp._src.support.types import Count, Flag, PerAction, pytree
 
 
 class Trace(NamedTuple):
@@ -44,7 +44,6 @@ class Ascent:
     record: Callable[[PerAction], PyTree] | None
     move: Callable[..., Position]
     """`optimizers.move`, bound to an optimiser."""
-    follows_advantages: bool = static()
 
     @entry_point(static_argnames="steps")
     def run(self, position: Position, steps: int) -> tuple[Position, Trace]:
@@ -70,13 +69,12 @@ class Ascent:
 
     def recorded(self) -> PyTree:
         """An example of what one step records."""
-        return self._record(jnp.zeros(self.landscape.mdp.kernel.shape))
+        return self._record(jnp.zeros(self.landscape.policy_shape))
 
     def _step(self, carry: Carry) -> tuple[Carry, Trace]:
         position, warm_start = carry
         point = self.landscape.at(position.params, warm_start.predict())
-        direction = point.advantages if self.follows_advantages else point.gradient
-        moved = self.move(self.landscape, position, point.value, point.gradient, direction)
+        moved = self.move(self.landscape, position, point.value, point.gradient, point.direction)
         # L-BFGS divides by changes in the gradient, which underflow once it has arrived.
         has_arrived = ~_is_finite(moved.params) & _is_flat(point)
         params, state = optax.tree.where(has_arrived, position, moved)

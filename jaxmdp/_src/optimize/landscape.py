@@ -1,15 +1,17 @@
 """An objective as a function of a policy's parameters, and its gradient in closed form.
 
 Take the objective's slope g = ∂f/∂ρ as a reward, and let A be the policy's advantages under it.
-The gradient in the logits is then ρ(s, a) A(s, a), and the natural gradient is A itself.
+The gradient in the logits is then ρ(s, a) A(s, a), and the natural gradient is A itself. In the
+policy's own entries it is ρ(s) A(s, a), up to a constant in each state.
 """
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax import lax
 from jaxtyping import PyTree
 
@@ -17,11 +19,12 @@ from jaxmdp._src.bellman.operator import average
 from jaxmdp._src.bellman.problem import Problem
 from jaxmdp._src.linear import Discount, System, solve, solve_and_keep
 from jaxmdp._src.model import MDP
-from jaxmdp._src.model.policy import softmax_policy
+from jaxmdp._src.model.policy import softmax_of
+from jaxmdp._src.optimize.finite_horizon import within_horizon
 from jaxmdp._src.optimize.occupancy_objectives import Objective
-from jaxmdp._src.support.checks import check_shape, poison
+from jaxmdp._src.optimize.slopes import centred, natural_gradient, value_and_slope
 from jaxmdp._src.support.derivatives import is_zero, sparse_jvp, with_derivative
-from jaxmdp._src.support.types import PerAction, PerState, Scalar, pytree
+from jaxmdp._src.support.types import PerAction, PerState, Scalar, pytree, static
 
 _CENTRE_BELOW = 5e-3
 """With 1 − γ under this, values so outgrow advantages that they are worth centring."""
@@ -43,8 +46,10 @@ class Point(NamedTuple):
     occupancy: PerAction
     value: Scalar
     gradient: PyTree
-    advantages: PerAction
-    solved: Solved
+    direction: PyTree
+    """The gradient, or the natural gradient if that is to be followed."""
+    solved: Any
+    """A `Solved`. Within a horizon nothing is solved, and the guess is handed on."""
 
 
 @pytree
@@ -53,12 +58,43 @@ class Landscape:
     discount: Discount
     objective: Objective
     logits_of: Callable[[PyTree], PerAction] | None
-    """None if the parameters are the logits."""
+    """None if the parameters are a table."""
+    policy_shape: tuple[int, ...] = static()
+    horizon: int | None = static()
+    is_natural: bool = static()
+    is_projected: bool = static()
+    """Whether that table holds probabilities, and not logits."""
 
     def at(self, params: PyTree, guess: Solved | None = None) -> Point:
-        """One pass to mix the policy's chain, two solves, and one pass to look ahead."""
         logits, pull_back = jax.vjp(self._logits, params)
-        policy = softmax_policy(self.mdp, logits)
+        policy = params if self.is_projected else softmax_of(self.mdp, logits, self.horizon)
+        if self.horizon is None:
+            value, occupancy, visits, advantages, solved = self._for_ever(policy, guess)
+        else:
+            problem = Problem(self.mdp, self.discount, policy, self.horizon, policy.ndim == 3)
+            value, occupancy, visits, advantages = within_horizon(problem.prepare(), self.objective)
+            solved = guess
+        weights = visits[..., None] if self.is_projected else visits[..., None] * policy
+        [gradient] = pull_back(weights * advantages)
+        direction = gradient
+        if self.is_natural and self.logits_of is None:
+            direction = advantages
+        elif self.is_natural:
+            direction = natural_gradient(self._logits, params, policy, weights, advantages)
+        return Point(policy, occupancy, value, gradient, direction, solved)
+
+    def feasible(self, params: PyTree) -> PyTree:
+        """The nearest parameters that stand for a policy."""
+        if not self.is_projected:
+            return params
+        legal = jnp.broadcast_to(self.mdp.action_mask, params.shape)
+        gaps = jnp.where(legal, params, -jnp.inf)
+        # An entry that is over 1 below the largest projects to 0, however far below it is.
+        gaps = jnp.maximum(gaps - gaps.max(axis=-1, keepdims=True), -2)
+        return jnp.apply_along_axis(optax.projections.projection_simplex, -1, gaps)
+
+    def _for_ever(self, policy: PerAction, guess: Solved | None) -> tuple:
+        """One pass to mix the policy's chain, two solves, and one pass to look ahead."""
         evaluator = Problem(self.mdp, self.discount, policy).prepare()
         discount = evaluator.discount
         chain = self.mdp.kernel.merge(evaluator.policy)
@@ -70,30 +106,21 @@ class Landscape:
         occupancy = discount.complement * visits[:, None] * evaluator.probabilities
         occupancy = evaluator.finish(occupancy, ~discount.is_one & ~self.mdp.dead_ends.any())
 
-        value, slope = jax.value_and_grad(self._objective)(occupancy)
-        value = poison(value, jnp.isfinite(value) & jnp.isfinite(occupancy).all())
+        value, slope = value_and_slope(partial(self.objective, self.mdp, self.discount), occupancy)
         evaluate = partial(solve, system, factors=factors)
         advantages, values, centre = _advantages(evaluator, evaluate, occupancy, slope, guess)
-        [gradient] = pull_back(occupancy * advantages)
-        return Point(policy, occupancy, value, gradient, advantages, Solved(visits, values, centre))
+        solved = Solved(visits, values, centre)
+        return value, occupancy, discount.complement * visits, advantages, solved
 
     @jax.jit
     def loss(self, params: PyTree) -> Scalar:
         """Minus the objective, for an optimiser to evaluate and differentiate."""
-        return -_value(self, params)
+        return -_value(self, self.feasible(params))
 
     def _logits(self, params: PyTree) -> PerAction:
         if self.logits_of is None:
             return params
-        logits = jnp.asarray(self.logits_of(params), float)
-        hint = "It gives the logits of every state at once: use jax.vmap over the states."
-        check_shape(logits, "policy(params)", self.mdp.kernel.shape, hint=hint)
-        return logits
-
-    def _objective(self, occupancy: PerAction) -> Scalar:
-        value = jnp.asarray(self.objective(self.mdp, self.discount, occupancy), float)
-        check_shape(value, "The objective", (), hint="Sum it to one number.")
-        return value
+        return jnp.asarray(self.logits_of(params), float)
 
 
 @jax.custom_jvp
@@ -125,9 +152,7 @@ def _advantages(
     """The advantages under `rewards`, 0 where the policy has no say; the values; their centre."""
     model, policy = evaluator.model, evaluator.probabilities
     complement = evaluator.discount.complement
-    # A slope such as that of ρ log ρ is infinite at 0, where its product with ρ tends to 0.
-    is_ignored = ~model.action_mask | (occupancy == 0) & ~jnp.isfinite(rewards)
-    rewards = jnp.where(is_ignored, 0, rewards)
+    rewards = jnp.where(model.action_mask, rewards, 0)
     # Taking their mean from the rewards changes no advantage, and keeps the values small. But no
     # more is taken than every state earns, or a penalty in one state would swamp the others.
     expected = average(policy, rewards)
@@ -140,7 +165,4 @@ def _advantages(
     start = guess and guess.values + (guess.centre - centre) / complement
     values = evaluate(average(policy, rewards), guess=start)
     table = rewards + evaluator.discount.gamma * model.kernel.expect(values)
-    # Measured from the likeliest action, that action's own tiny advantage survives rounding.
-    table -= average(policy.argmax(axis=1), table)[:, None]
-    table -= average(policy, table)[:, None]
-    return jnp.where(model.action_mask & ~model.terminal[:, None], table, 0), values, centre
+    return centred(model, policy, table), values, centre

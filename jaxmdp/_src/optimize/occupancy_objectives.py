@@ -143,6 +143,11 @@ def imitation(target: Input, *, divergence: str = "jensen_shannon") -> Objective
     return Partial(_DIVERGENCES[divergence], target)
 
 
+def counts_each_decision(objective: Objective) -> bool:
+    """Whether it is a sum over decisions, which pooling the occupancy over time would change."""
+    return getattr(objective, "func", objective) in (policy_entropy, _entropy_regularized)
+
+
 def check_no_dead_ends(mdp: MDP) -> None:
     require(
         to_host(mdp.parts.dead_ends) == 0,

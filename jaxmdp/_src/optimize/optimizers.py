@@ -51,7 +51,8 @@ def move(
     elif holds(state, optax.contrib.HutchinsonState):
         extras["obj_fn"] = loss
     updates, state = _adapted(optimizer, landscape).update(downhill, state, params, **extras)
-    return _typed_like(Position(optax.apply_updates(params, updates), state), position)
+    params = landscape.feasible(optax.apply_updates(params, updates))
+    return _typed_like(Position(params, state), position)
 
 
 def mover(optimizer: optax.GradientTransformation, landscape: Landscape, at: Position) -> Partial:
@@ -111,7 +112,9 @@ def check_lower_bound(optimizer: optax.GradientTransformation, params: PyTree, l
 
 
 def _adapted(optimizer: Optimizer, landscape: Landscape) -> optax.GradientTransformationExtraArgs:
-    if optimizer is None and landscape.logits_of is None:
+    if optimizer is None and landscape.is_projected:
+        optimizer = rprop.for_probabilities()
+    elif optimizer is None and landscape.logits_of is None:
         optimizer = rprop.for_logits(landscape.mdp.action_mask, landscape.mdp.parts.rewards)
     elif optimizer is None:
         optimizer = rprop.for_any_params()

@@ -1,6 +1,7 @@
 """Gradient ascent on a function of a policy's occupancy."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,11 +12,12 @@ import optax
 from jax.tree_util import Partial
 from jaxtyping import Array, Float, PyTree
 
-from jaxmdp._src.bellman.problem import numerical_failure
+from jaxmdp._src.bellman.problem import Problem, numerical_failure
 from jaxmdp._src.linear import Discount
 from jaxmdp._src.model import MDP, read_gamma
 from jaxmdp._src.model.alignment import aligned
 from jaxmdp._src.model.gamma import taking_discount
+from jaxmdp._src.model.policy import softmax_of
 from jaxmdp._src.model.process import check_model, in_default_float
 from jaxmdp._src.optimize import optimizers
 from jaxmdp._src.optimize.ascent import Ascent, Carry, Trace
@@ -60,7 +62,7 @@ class Optimization(NamedTuple):
     """What `optimize_policy` returns. Pass it back as `start` to go on.
 
     Attributes:
-        policy: (S, A) probabilities after the last step.
+        policy: (S, A) probabilities after the last step, or (H, S, A) if they depend on time.
         params: the parameters behind `policy`.
         value: the objective at `policy`.
         occupancy: the normalised (S, A) occupancy of `policy`.
@@ -86,27 +88,35 @@ def optimize_policy(
     objective: Objective | None = None,
     optimizer: optax.GradientTransformation | None = None,
     natural: bool = False,
+    projected: bool = False,
+    horizon: int | None = None,
     params: PyTree = None,
     policy: Callable[[PyTree], PerAction] | None = None,
     start: Optimization | None = None,
     record: Callable[[PerAction], PyTree] | None = None,
 ) -> Optimization:
-    """Maximise `objective(mdp, gamma, occupancy)` over softmax policies, by exact gradients.
+    """Maximise `objective(mdp, gamma, occupancy)` over policies, by exact gradients.
 
     With ρ the occupancy, and A the advantages under the reward ∂objective/∂ρ, the gradient in the
     logits is ρ(s, a) A(s, a), and the natural gradient is A (Kakade, 2001).
 
     Args:
         mdp: a model with no dead ends.
-        gamma: the discount factor, below 1.
+        gamma: the discount factor. It may be 1 only with a `horizon`.
         steps: at most 10⁸. All are taken, since a tiny gradient does not mean that the optimum is
             near. A long eager run shows progress and can be interrupted.
         objective: a function of the normalised (S, A) occupancy. By default, the expected return.
         optimizer: one from optax, whose loss is minus the objective. So `polyak_sgd` and `momo`
             must be told a lower bound on that. The default is Rprop, which follows the sign of each
             derivative with a step that adapts, so it needs no tuning to the rewards.
-        natural: hand the optimiser the natural gradient. For a table of logits only.
-        params: where to begin. Without `policy` these are the logits, by default 0.
+        natural: hand the optimiser the natural gradient. For a `policy` function that is the
+            least-squares fit of A by ∇ log π, which takes a singular value decomposition.
+        projected: climb in the policy's own entries, and project each step onto the simplex.
+        horizon: count only H decisions. The policy then depends on time, unless `params` or
+            `policy` gives one (S, A) table. The objective gets the occupancy of those steps, and
+            the γ whose 1 / (1 − γ) is their total weight, so the default is the H-step return.
+        params: where to begin. Without `policy` these are the logits, by default 0, or if
+            `projected` the probabilities, by default uniform.
         policy: maps `params`, a pytree of floats or an Equinox module, to (S, A) logits, not
             probabilities. The softmax is taken here, over the legal actions.
         start: an earlier result to go on from, given the same `optimizer` and `policy`.
@@ -118,7 +128,7 @@ def optimize_policy(
         derivative NaN, unless the final policy is deterministic.
 
     Raises:
-        ValueError: γ is 1, the model has a dead end, or the arguments do not fit together.
+        ValueError: γ is 1 with no horizon, the model has a dead end, or the arguments clash.
         ConvergenceError: the objective or the parameters stopped being finite.
 
     Example:
@@ -130,24 +140,31 @@ def optimize_policy(
     """
     check_model(mdp, needs_actions=True)
     steps, discount = check_count(steps, "steps", 0, MOST_STEPS), read_gamma(gamma)
-    if not is_traced(discount) and discount.complement == 0:
+    if horizon is not None:
+        horizon = check_count(horizon, "horizon", 1, MOST_STEPS)
+        check_fits("A policy for each time", (horizon, *mdp.kernel.shape), 32, "Shorten horizon.")
+    elif not is_traced(discount) and discount.complement == 0:
         raise ValueError(
             "optimize_policy needs gamma < 1, because normalised occupancy is undefined at 1. "
-            "Use a gamma just below it, or jaxmdp.solve for the best total reward."
+            "Use a gamma just below it, a horizon, or jaxmdp.solve for the best total reward."
         )
     check_no_dead_ends(mdp)
-    _check_method(optimizer, natural, policy, objective=objective, record=record)
+    _check_method(optimizer, natural, projected, policy, objective=objective, record=record)
     mdp, objective = in_default_float(mdp), objective or expected_return
-    params, assemble = _split_params(_first_params(mdp, policy, params, start))
+    params, assemble = _split_params(_first_params(params, start, policy, mdp, horizon, projected))
     table = jax.ShapeDtypeStruct(mdp.kernel.shape, default_float())
     logits_of = policy and snapshot(Partial(partial(_logits, assemble), as_partial(policy)), params)
-    landscape = Landscape(
-        mdp, discount, taking_discount(objective, mdp, discount, table), logits_of
-    )
-    position, move = _first_position(optimizer, natural, landscape, params, start)
+    logits = params if logits_of is None else jax.eval_shape(_call, logits_of, params)
+    hint = "It gives the logits of every state at once: use jax.vmap over the states."
+    check_shape(logits, "policy(params)", *_policy_shapes(mdp, horizon), hint=hint)
     # The default needs only the gradient's signs, which advantages give without underflow.
-    follows_advantages = bool(natural) or (optimizer is None and policy is None)
-    ascent = Ascent(landscape, record and snapshot(record, table), move, follows_advantages)
+    is_natural = policy is None if optimizer is None else bool(natural)
+    method = logits.shape, horizon, is_natural, bool(projected)
+    bound = taking_discount(objective, mdp, discount, table)
+    landscape = Landscape(mdp, discount, bound, logits_of, *method)
+    position, move = _first_position(optimizer, landscape, params, start)
+    probabilities = jax.ShapeDtypeStruct(logits.shape, default_float())
+    ascent = Ascent(landscape, record and snapshot(record, probabilities), move)
 
     position, trace = _ascend(ascent, position, steps)
     final_policy, value, occupancy = _final_point(landscape, position.params)
@@ -157,7 +174,9 @@ def optimize_policy(
             outcome = _without_derivative(outcome, (landscape, params), mdp.terminal, final_policy)
         outcome, trace = poison((outcome, trace), ~jnp.isnan(value))
     elif has_failed(value):
-        raise _failure(mdp, discount, objective, trace.history)
+        raise _failure(
+            mdp, discount if horizon is None else read_gamma(0.5), objective, trace.history
+        )
     elif steps and optimizer is not None:
         first = float(np.asarray(trace.history)[0])
         if first > 0 and float(value) <= 1.0001 * first:
@@ -174,15 +193,17 @@ def optimize_policy(
     )
 
 
-def _check_method(optimizer: Any, natural: bool, policy: Any, **functions: Any) -> None:
+def _check_method(
+    optimizer: Any, natural: bool, projected: bool, policy: Any, **functions: Any
+) -> None:
     if optimizer is not None and not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
         raise TypeError(
             f"optimizer must be an optax optimiser, such as optax.adam(0.1), not {optimizer!r}."
         )
-    if natural and policy is not None:
+    if projected and (natural or policy is not None):
         raise ValueError(
-            "natural=True has a closed form only for a table of logits. Leave out policy, or use "
-            "an optimiser that estimates curvature, such as optax.lbfgs()."
+            "projected=True follows the plain gradient in a table of probabilities. "
+            f"Leave out {'natural' if natural else 'policy'}."
         )
     for name, function in (functions | {"policy": policy}).items():
         if function is not None and not callable(function):
@@ -209,26 +230,28 @@ def _split_params(params: PyTree) -> tuple[PyTree, Callable[[PyTree], PyTree]]:
     return floats, assemble
 
 
+def _call(logits_of: Partial, params: PyTree) -> PerAction:
+    return logits_of(params)
+
+
 def _logits(assemble: Callable[[PyTree], PyTree], policy: Partial, floats: PyTree) -> PerAction:
     return jnp.asarray(policy(assemble(floats)), float)
 
 
-def _first_params(mdp: MDP, policy: Any, params: PyTree, start: Optimization | None) -> PyTree:
-    if start is None:
-        return _read_params(mdp, policy, params)
-    if not isinstance(start, Optimization):
+def _first_params(params: PyTree, start: Optimization | None, policy: Any, *table: Any) -> PyTree:
+    if start is not None and not isinstance(start, Optimization):
         raise TypeError(
             f"start must be a result of optimize_policy, not {type(start).__name__}. "
             "To begin from given parameters, pass them as params."
         )
-    if params is not None:
+    if start is not None and params is not None:
         raise ValueError("Pass params to begin afresh or start to go on, but not both.")
-    return _read_params(mdp, policy, start.params)
+    params = params if start is None else start.params
+    return _read_table(params, *table) if policy is None else params
 
 
 def _first_position(
     optimizer: Optimizer,
-    natural: bool,
     landscape: Landscape,
     params: PyTree,
     start: Optimization | None,
@@ -238,10 +261,11 @@ def _first_position(
         position, move = _begin_by_default(landscape, params), _MOVE_BY_DEFAULT
     else:
         position = optimizers.begin(optimizer, landscape, params)
-        if natural and optimizers.holds(position.optimizer_state, optax.ScaleByLBFGSState):
+        is_plain = not (landscape.is_natural or landscape.is_projected)
+        if not is_plain and optimizers.holds(position.optimizer_state, optax.ScaleByLBFGSState):
             raise ValueError(
-                "L-BFGS estimates curvature from true gradients, so natural ones would lead it "
-                "downhill. Leave out natural=True, or use it with optax.sgd."
+                "L-BFGS estimates curvature from true gradients and its own steps, so natural or "
+                "projected ones would lead it downhill. Leave out that option, or use optax.sgd."
             )
         move = optimizers.mover(optimizer, landscape, position)
     if start is None:
@@ -260,19 +284,27 @@ def _begin_by_default(landscape: Landscape, params: PyTree) -> Position:
     return optimizers.begin(None, landscape, params)
 
 
-def _read_params(mdp: MDP, policy: Any, params: PyTree) -> PyTree:
-    if policy is not None:
-        return params
-    params = aligned(params, "params", mdp.labels, "SA")
-    logits = np.zeros(mdp.kernel.shape) if params is None else as_floats(params, "params")
-    hint = "Without a policy function, they are the logits."
-    check_shape(logits, "params", mdp.kernel.shape, hint=hint)
+def _policy_shapes(mdp: MDP, horizon: int | None) -> list[tuple[int, ...]]:
+    return [mdp.kernel.shape, *([] if horizon is None else [(horizon, *mdp.kernel.shape)])]
+
+
+def _read_table(params: Input, mdp: MDP, horizon: int | None, projected: bool) -> PerAction:
+    shapes, given = _policy_shapes(mdp, horizon), params is not None
+    params = aligned(params, "params", mdp.labels, "SA", ".SA")
+    logits = as_floats(params, "params") if given else np.zeros(shapes[-1])
+    hint = f"Without a policy function, they are the {'probabilities' if projected else 'logits'}."
+    check_shape(logits, "params", *shapes, hint=hint)
+    if projected and not given:
+        return softmax_of(mdp, logits, horizon)
+    if projected:
+        problem = Problem.read(mdp, 0.0, logits, horizon)
+        return _as_probabilities(replace(problem, policy=logits))
     xp = namespace(logits, mdp.parts.legal)
-    logits = xp.where(xp.asarray(mdp.parts.legal) > 0, logits, 0)
+    logits = xp.where(xp.broadcast_to(xp.asarray(mdp.parts.legal) > 0, logits.shape), logits, 0)
     valid = require(
         xp.isfinite(logits),
-        lambda s, a: (
-            f"params is {logits[s, a]} for {mdp.labels.action(a)} in {mdp.labels.state(s)}. "
+        lambda *i: (
+            f"params is {logits[i]} for {mdp.labels.action(i[-1])} in {mdp.labels.state(i[-2])}. "
             "A logit must be finite, or no gradient could move it."
         ),
         about=logits,
@@ -280,12 +312,19 @@ def _read_params(mdp: MDP, policy: Any, params: PyTree) -> PyTree:
     return to_device(poison(logits, valid))
 
 
+@entry_point
+def _as_probabilities(problem: Problem) -> PerAction:
+    problem = problem.prepare()
+    return problem.finish(problem.probabilities)
+
+
 def _ascend(ascent: Ascent, position: Position, steps: int) -> tuple[Position, Trace]:
     for leaf in jax.tree.leaves(ascent.record and jax.eval_shape(Ascent.recorded, ascent)):
         check_fits("The records", (steps, *leaf.shape), leaf.dtype.itemsize, "Record less.")
     if not is_eager(ascent, position):
         return ascent.run(position, steps)
-    length = int(np.clip(_STAGE_WORK // ascent.landscape.mdp.kernel.size, 1, _LONGEST_STAGE))
+    work = ascent.landscape.mdp.kernel.size * (ascent.landscape.horizon or 1)
+    length = int(np.clip(_STAGE_WORK // work, 1, _LONGEST_STAGE))
     traces: list[Trace] = []
 
     def advance(carry: Carry, _: int, count: int) -> Carry:
@@ -320,7 +359,7 @@ def _without_derivative(
 
     Steps that follow signs have the derivative 0, though the optimum that they approach does move.
     """
-    is_mixed = (~terminal & (policy.max(axis=1) < 1 - 1e-6)).any()
+    is_mixed = (~terminal & (policy.max(axis=-1) < 1 - 1e-6)).any()
     total = sum(leaf.sum() for leaf in jax.tree.leaves(inputs) if is_float(leaf))
     drift = total * jnp.where(is_mixed, jnp.nan, 0)
     return jax.tree.map(

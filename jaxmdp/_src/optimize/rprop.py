@@ -56,6 +56,11 @@ def for_any_params() -> optax.GradientTransformation:
     return resilient(first=1e-3, largest=1e-2)
 
 
+def for_probabilities() -> optax.GradientTransformation:
+    """Steps that can grow to cross the simplex."""
+    return resilient(first=0.01, largest=0.5)
+
+
 def for_logits(legal: ActionMask, rewards: PerAction) -> optax.GradientTransformation:
     """Long steps, after which each state's legal logits lie within a bounded gap below 0.
 
@@ -69,9 +74,9 @@ def for_logits(legal: ActionMask, rewards: PerAction) -> optax.GradientTransform
         return jnp.maximum(_LEAST_GAP, _LEAST_GAP / 2 + spread)
 
     def confine(steps: PerAction, gap: Scalar, logits: PerAction) -> tuple[PerAction, Scalar]:
-        moved = logits + steps
-        moved -= jnp.where(legal, moved, -jnp.inf).max(axis=1, keepdims=True)
-        return jnp.where(legal, jnp.maximum(moved, -gap) - logits, 0), gap
+        moved, allowed = logits + steps, jnp.broadcast_to(legal, logits.shape)
+        moved -= jnp.where(allowed, moved, -jnp.inf).max(axis=-1, keepdims=True)
+        return jnp.where(allowed, jnp.maximum(moved, -gap) - logits, 0), gap
 
     confinement = optax.GradientTransformation(widest_gap, confine)
     return optax.chain(resilient(first=0.1, largest=2.0), confinement)
