@@ -108,8 +108,10 @@ class Bellman:
     def argmax(self, table: PerAction) -> Actions:
         """The first best action, in a form that fuses with the search for the largest entry."""
         is_best, last = self.legal & (table >= self.largest(table)[:, None]), table.shape[1] - 1
-        ranks = jnp.broadcast_to(jnp.arange(last, -1, -1, dtype=jnp.int32), table.shape)
-        return last - over_actions("max", lambda best, rank: best * rank, is_best, ranks)
+        # XLA's CPU backend has vector code for a long maximum of floats, and none for integers.
+        dtype = jnp.float32 if SHORT_AXIS <= last < 2**24 else jnp.int32
+        ranks = jnp.broadcast_to(jnp.arange(last, -1, -1, dtype=dtype), table.shape)
+        return last - over_actions("max", jnp.multiply, is_best, ranks).astype(jnp.int32)
 
     def best(self, table: PerAction) -> PerState:
         """The value of choosing well. A terminal state earns no entropy."""

@@ -68,7 +68,8 @@ class Factored(Storage):
         return f"{through}, then Kronecker {sizes}" if len(self.then.columns) > 1 else through
 
     def expect(self, values: PerState) -> PerAction:
-        return self._unless_absorbing(self._mean(self.then.expect(values)), values[:, None])
+        means = self._mean(lax.optimization_barrier(self.then.expect(values)))
+        return self._unless_absorbing(means, values[:, None])
 
     def push(self, mass: PerAction) -> PerState:
         moving = self._unless_absorbing(mass, 0)

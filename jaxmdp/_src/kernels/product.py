@@ -136,7 +136,8 @@ class Product:
             if sums is not None:
                 own += stage.expect(sums) if carry is None else stage.fold(carry, sums)
             sums = own
-        return values, jnp.zeros(len(values)) if sums is None else sums
+        # Or XLA would compute an entry again each time that it is looked up.
+        return lax.optimization_barrier((values, jnp.zeros(len(values)) if sums is None else sums))
 
     def push_exactly(
         self, whole: Callable[[Array], Array], units: PerRow, rest: PerRow
