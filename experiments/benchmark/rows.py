@@ -11,7 +11,7 @@ import numpy as np
 import optax
 
 import jaxmdp as jm
-from experiments.benchmark import models, peers, plain
+from experiments.benchmark import factored, models, peers, plain
 from jaxmdp.examples import garnet
 
 
@@ -179,6 +179,26 @@ def soft_gradient(seed, shrink):
     )
 
 
+def savings(seed, shrink):
+    rewards, chain = factored.savings(160 // shrink, 80 // shrink, seed)
+    wealths, incomes, _ = rewards.shape
+    after = np.arange(wealths) * incomes + np.arange(wealths * incomes)[:, None] % incomes
+    transitions = jm.PostDecision(after, jm.Kronecker(wealths, chain))
+    mdp = jm.MDP(transitions, rewards.reshape(-1, wealths))
+    return Contest(
+        lambda: jm.solve(mdp, 0.98).values, plain_jax(factored.solve_savings, rewards, chain, 0.98)
+    )
+
+
+def order_up_to(seed, shrink):
+    rewards, then = factored.inventory(500 // shrink, seed)
+    mdp = jm.MDP(jm.PostDecision(np.indices(rewards.shape)[1], then), rewards)
+    return Contest(
+        lambda: jm.solve(mdp, 0.999).values,
+        plain_jax(factored.solve_inventory, rewards, then, 0.999),
+    )
+
+
 ROWS = [
     Row("256 gammas, Garnet(1000, 4, 5), vmap", 200, partial(gamma_sweep, "Garnet", "vmap")),
     Row("256 gammas, Garnet(1000, 4, 5), sweep", 200, partial(gamma_sweep, "Garnet", "sweep")),
@@ -194,6 +214,8 @@ ROWS = [
     Row("solve, Garnet(100000, 4, 3), γ = 0.999", 3, partial(garnet_control, 4, 3, 0.999)),
     Row("solve, 200 × 200 grid, γ = 0.999", 10, grid_control),
     Row("solve, 14,641-state inventory, first call", 20, inventory_control),
+    Row("solve, factored savings, 160 × 80 states", 1, savings),
+    Row("solve, factored inventory, 500 levels", 1, order_up_to),
     Row("Monte Carlo, 10⁷ steps, 7 states", 3, partial(monte_carlo, 7)),
     Row("Monte Carlo, 10⁷ steps, 1,000 states", 6, partial(monte_carlo, 1000)),
     Row("Returns, 1,000 × 4,096", 1, partial(returns, 1000, 4096)),
