@@ -129,6 +129,15 @@ def test_bus_engine_gives_rusts_estimates(run):
     assert_allclose([cost_error, theta_error], [1.351, 0.554], atol=2e-3)
 
 
+def test_aiyagari(run):
+    output = run("aiyagari")
+    rate, steps = after(output, "clears at")
+    capital, riskless_rate = after(output, "capital is")
+    assert rate < riskless_rate and steps <= 4
+    assert_allclose(0.36 * capital**-0.64 - 0.08, rate / 100, atol=2e-5)
+    assert_allclose(*after(output, "by autodiff"), rtol=1e-5)
+
+
 def test_the_tutorial_is_stored_without_outputs():
     cells = json.loads((EXPERIMENTS / "tutorial.ipynb").read_text(encoding="utf-8"))["cells"]
     assert not any(cell.get("outputs") or cell.get("execution_count") for cell in cells)

@@ -93,7 +93,8 @@ def million_states():
 
     start = time.perf_counter()
     value, slopes = jax.block_until_ready(worth((demand_chain, cost_chain), after, rewards))
-    print(f"Mean value {value:.4f}, with gradients of norm {np.hypot(*map(np.linalg.norm, slopes)):.4f}")
+    norms = " and ".join(f"{np.linalg.norm(slope):.2f}" for slope in slopes)
+    print(f"Mean value {value:.4f}, whose gradients in the two chains have norms {norms}")
     print(f"{time.perf_counter() - start:.0f} s with compilation, {peak_megabytes():,.0f} MB")
 
 

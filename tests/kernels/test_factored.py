@@ -139,6 +139,13 @@ def test_bad_factors_are_named(transitions, message):
         jm.MRP(transitions, np.zeros(4))
 
 
+def test_a_way_out_that_float32_loses_is_noticed(float32):
+    harmless = jm.Kronecker([[0.5, 0.5], [1, 1e-50]], 2)
+    jm.MRP(harmless, np.zeros(4)).check_long_run()
+    with pytest.raises(ValueError, match="below 1e-38"):
+        jm.average_reward(jm.MRP(jm.Kronecker(2, [[1, 1e-50], [0, 1]], LAST), np.zeros(8)))
+
+
 def test_rows_that_nothing_uses_may_hold_anything():
     moves = jm.PostDecision([[0, -1], [1, 2]], [[0, 1], [0.5, 0.5], [np.nan, 7]])
     model = jm.MDP(moves, [[1, -np.inf], [2, -np.inf]])

@@ -143,11 +143,11 @@ class Factored(Storage):
         identity = jnp.eye(self.shape[0])
         rows = jax.vmap(self.then.expect, 1, 1)(identity)
         if self.after.shape[1:] == (1, 1):
-            moves = weights * self._lottery.probabilities[:, 0] * take(rows, self.after[:, 0, 0])
+            moves = weights * self.lottery.probabilities[:, 0] * take(rows, self.after[:, 0, 0])
         else:
             states = jnp.arange(self.shape[0])[:, None, None]
             shares = jnp.zeros((self.shape[0], len(rows))).at[states, self.after]
-            moves = matmul(shares.add(weights[..., None] * self._lottery.probabilities), rows)
+            moves = matmul(shares.add(weights[..., None] * self.lottery.probabilities), rows)
         return self._unless_absorbing(moves, identity * weights.sum(axis=1, keepdims=True))
 
     def select(self, actions: Actions) -> Factored:
@@ -159,11 +159,11 @@ class Factored(Storage):
         return Factored(after, chances, self.then, self.absorbing)
 
     def merge(self, weights: PerAction) -> Factored:
-        lottery = self._lottery.merge(weights)
+        lottery = self.lottery.merge(weights)
         return Factored(lottery.next_states, lottery.probabilities, self.then, self.absorbing)
 
     def sampler(self, payoffs: Any) -> Sampler:
-        first, second = self._lottery.sampler(None), self.then.sampler()
+        first, second = self.lottery.sampler(None), self.then.sampler()
 
         def sample(bits: Array, states: Array, actions: Array) -> tuple[Array, None]:
             drawn = second(bits, first(bits, states, actions)[0])
@@ -177,7 +177,7 @@ class Factored(Storage):
         return jnp.where(self.absorbing[state] > 0, state, drawn), None
 
     def audit(self) -> tuple[PerAction, ActionMask]:
-        xp, lottery, stays = namespace(self), self._lottery, self.absorbing[:, None] > 0
+        xp, lottery, stays = namespace(self), self.lottery, self.absorbing[:, None] > 0
         totals, sound = lottery.audit(self._num_posts)
         total, is_distribution = self.then.audit()
         if xp is jnp or not is_distribution.all():
@@ -187,7 +187,7 @@ class Factored(Storage):
         return xp.where(stays, 1, totals + (total - constant(total))), sound | stays
 
     def fault(self, state: int, action: int) -> str | None:
-        posts, chances = self._lottery.row(state, action)
+        posts, chances = self.lottery.row(state, action)
         if fault := bad_entry(posts, chances, self._num_posts, "post-decision state"):
             return fault
         rows = np.unravel_index(posts[chances > 0], self.then.rows)
@@ -204,13 +204,13 @@ class Factored(Storage):
         return None
 
     def cleaned(self) -> Factored:
-        chances = None if self.chances is None else self._lottery.cleaned().probabilities
+        chances = None if self.chances is None else self.lottery.cleaned().probabilities
         then = self.then.cleaned()
         is_same = chances is self.chances and then is self.then
         return self if is_same else replace(self, chances=chances, then=then)
 
     def settle(self, totals: PerAction, keep: ActionMask) -> Factored:
-        xp, lottery = namespace(self, keep), self._lottery.settle(totals, keep, self._num_posts)
+        xp, lottery = namespace(self, keep), self.lottery.settle(totals, keep, self._num_posts)
         chances = None if self.chances is None else lottery.probabilities
         absorbing = xp.maximum(self.absorbing, ~keep.any(axis=1))
         return Factored(
@@ -222,7 +222,7 @@ class Factored(Storage):
         return math.prod(self.then.rows)
 
     @property
-    def _lottery(self) -> Table:
+    def lottery(self) -> Table:
         if self.chances is not None:
             return Table(self.after, self.chances)
         xp: Any = np if isinstance(self.after, np.ndarray) else jnp
@@ -237,10 +237,10 @@ class Factored(Storage):
     def _mean(self, values: Shaped[Array, "U"]) -> PerAction:
         if self.chances is None:
             return take(values, self.after[..., 0])
-        return self._lottery.expect(values)
+        return self.lottery.expect(values)
 
     def _spread(self, term: Term, here: PerAction) -> Shaped[Array, "U"]:
-        return self._lottery.spread(term, here, jnp.zeros(self._num_posts, here.dtype))
+        return self.lottery.spread(term, here, jnp.zeros(self._num_posts, here.dtype))
 
     def _unless_absorbing(self, moved: Array, stayed: Array | int) -> Array:
         return jnp.where(self.absorbing[:, None] > 0, stayed, moved)

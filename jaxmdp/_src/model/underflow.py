@@ -6,16 +6,20 @@ but given unlimited time it may be the only way out of a class of states.
 
 from enum import IntEnum
 
+import jax
 import numpy as np
 import scipy.sparse
-from jaxtyping import Bool, Int
+from jaxtyping import Bool, Float, Int
 from scipy.sparse.csgraph import connected_components
 
-from jaxmdp._src.kernels import Storage
+from jaxmdp._src.kernels import Factored, Storage
 from jaxmdp._src.model.transitions import host_entries
+from jaxmdp._src.support.arrays import is_traced, to_host
 
 _DOMINANT = 1e-25
 """Beside a transition at least this likely, one that underflowed is negligible."""
+_MOST_EDGES = 2**25
+"""Factors whose graph is larger are not searched, and any loss in them counts as decisive."""
 
 
 class Underflow(IntEnum):
@@ -28,17 +32,55 @@ class Underflow(IntEnum):
 
 def assess_underflow(kernel: Storage, played: Bool[np.ndarray, "S A"]) -> Underflow:
     """Decisive if the chain of the `played` actions has fewer closed classes than it seems to."""
+    if isinstance(kernel, Factored) and not is_traced(kernel):
+        return _assess_factors(to_host(kernel), played)
     if (entries := host_entries(kernel)) is None:
         return Underflow.NONE
-    rows, next_states, probabilities = entries
-    is_lost, is_played = np.signbit(probabilities), played.ravel()[rows]
-    if not (is_lost & is_played).any():
+    return _assess(*_played_edges(entries, played), kernel.shape[0])
+
+
+def _played_edges(entries: tuple[np.ndarray, ...], played: Bool[np.ndarray, "S A"]) -> list:
+    rows, targets, probabilities = entries
+    is_played = played.ravel()[rows]
+    return [column[is_played] for column in (rows // played.shape[1], targets, probabilities)]
+
+
+def _assess_factors(kernel: Factored, played: Bool[np.ndarray, "S A"]) -> Underflow:
+    """The graph has a layer of nodes before each factor, and as many closed classes as P has."""
+    stages, num_states = kernel.then.stages(), kernel.shape[0]
+    tables = kernel.lottery, *(stage.factor for stage in stages)
+    if not any(np.signbit(leaf).any() for leaf in jax.tree.leaves(tables)):
         return Underflow.NONE
-    states = rows // kernel.shape[1]
-    apparent, actual = (
-        _count_closed_classes(states[edges], next_states[edges], kernel.shape[0])
-        for edges in (is_played & (probabilities >= _DOMINANT), is_played)
-    )
+    if kernel.then.size > _MOST_EDGES:
+        return Underflow.DECISIVE
+    layers = [
+        _played_edges(host_entries(kernel.lottery) or (), played & (kernel.absorbing == 0)[:, None])
+    ]
+    sizes = [num_states]
+    for factor, before, width, behind in stages:
+        rows, columns, chances = (column[:, None] for column in host_entries(factor) or ())
+        outer, inner = np.arange(before)[:, None, None], np.arange(behind)
+        ends = (outer * factor.shape[0] + rows) * behind, (outer * width + columns) * behind
+        layers.append([x.ravel() for x in np.broadcast_arrays(*(e + inner for e in ends), chances)])
+        sizes.append(before * factor.shape[0] * behind)
+    starts = np.cumsum([0, *sizes])
+    for layer, start, following in zip(layers, starts, [*starts[1:-1], 0], strict=False):
+        layer[:2] = layer[0] + start, layer[1] + following
+    sources, targets, probabilities = map(np.concatenate, zip(*layers, strict=True))
+    return _assess(sources, targets, probabilities, starts[-1])
+
+
+def _assess(
+    sources: Int[np.ndarray, "E"],
+    targets: Int[np.ndarray, "E"],
+    probabilities: Float[np.ndarray, "E"],
+    num_nodes: int,
+) -> Underflow:
+    if not np.signbit(probabilities).any():
+        return Underflow.NONE
+    is_dominant = probabilities >= _DOMINANT
+    apparent = _count_closed_classes(sources[is_dominant], targets[is_dominant], num_nodes)
+    actual = 1 if apparent == 1 else _count_closed_classes(sources, targets, num_nodes)
     return Underflow.HARMLESS if apparent == actual else Underflow.DECISIVE
 
 
