@@ -97,6 +97,16 @@ def test_solves():
     )
 
 
+def test_a_choice_among_many_actions():
+    wealth, chain = np.linspace(0, 5, 50), np.array([[0.9, 0.1], [0.1, 0.9]])
+    eaten = (1.02 * wealth[:, None] + [0.5, 1.5]).reshape(-1, 1) - wealth
+    utility = np.where(eaten > 0, np.sqrt(abs(eaten)), -np.inf)
+    after = 2 * np.arange(50) + np.arange(100)[:, None] % 2
+    found = jm.solve(jm.MDP(jm.PostDecision(after, jm.Kronecker(50, chain)), utility), 0.95)
+    moves = np.kron(np.eye(50), chain)[after]
+    assert_close(found.values, oracle.optimal_values(moves, utility, 0.95))
+
+
 def test_the_derivative_in_each_factor(float32):
     point = FIRST, LAST, CHANCES
     gradient = jax.jit(jax.grad(lambda point: jm.expected_return(build(*point), 0.9, POLICY)))

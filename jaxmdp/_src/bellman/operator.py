@@ -103,13 +103,24 @@ class Bellman:
         return _mask(self.legal, table)
 
     def largest(self, table: PerAction) -> PerState:
+        if table.shape[1] > SHORT_AXIS:
+            return self._stored(table).max(axis=1)
         return over_actions("max", _mask, self.legal, table)
+
+    def _stored(self, table: PerAction) -> PerAction:
+        """Computed twice, an entry can round two ways, and then none would equal the largest."""
+        return lax.optimization_barrier(self.masked(table))
 
     def argmax(self, table: PerAction) -> Actions:
         """The first best action, in a form that fuses with the search for the largest entry."""
-        is_best, last = self.legal & (table >= self.largest(table)[:, None]), table.shape[1] - 1
-        # XLA's CPU backend has vector code for a long maximum of floats, and none for integers.
-        dtype = jnp.float32 if SHORT_AXIS <= last < 2**24 else jnp.int32
+        last, dtype = table.shape[1] - 1, jnp.int32
+        if last >= SHORT_AXIS:
+            table = self._stored(table)
+            # XLA's CPU backend has vector code for a maximum of floats, and none for integers.
+            largest, dtype = table.max(axis=1), jnp.float32 if last < 2**24 else jnp.int32
+        else:
+            largest = self.largest(table)
+        is_best = self.legal & (table >= largest[:, None])
         ranks = jnp.broadcast_to(jnp.arange(last, -1, -1, dtype=dtype), table.shape)
         return last - over_actions("max", jnp.multiply, is_best, ranks).astype(jnp.int32)
 

@@ -9,7 +9,7 @@ from enum import IntEnum
 import jax
 import numpy as np
 import scipy.sparse
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Int
 from scipy.sparse.csgraph import connected_components
 
 from jaxmdp._src.kernels import Factored, Storage
@@ -36,7 +36,7 @@ def assess_underflow(kernel: Storage, played: Bool[np.ndarray, "S A"]) -> Underf
         return _assess_factors(to_host(kernel), played)
     if (entries := host_entries(kernel)) is None:
         return Underflow.NONE
-    return _assess(*_played_edges(entries, played), kernel.shape[0])
+    return _assess(_played_edges(entries, played), kernel.shape[0])
 
 
 def _played_edges(entries: tuple[np.ndarray, ...], played: Bool[np.ndarray, "S A"]) -> list:
@@ -66,16 +66,11 @@ def _assess_factors(kernel: Factored, played: Bool[np.ndarray, "S A"]) -> Underf
     starts = np.cumsum([0, *sizes])
     for layer, start, following in zip(layers, starts, [*starts[1:-1], 0], strict=False):
         layer[:2] = layer[0] + start, layer[1] + following
-    sources, targets, probabilities = map(np.concatenate, zip(*layers, strict=True))
-    return _assess(sources, targets, probabilities, starts[-1])
+    return _assess(list(map(np.concatenate, zip(*layers, strict=True))), starts[-1])
 
 
-def _assess(
-    sources: Int[np.ndarray, "E"],
-    targets: Int[np.ndarray, "E"],
-    probabilities: Float[np.ndarray, "E"],
-    num_nodes: int,
-) -> Underflow:
+def _assess(edges: list[np.ndarray], num_nodes: int) -> Underflow:
+    sources, targets, probabilities = edges
     if not np.signbit(probabilities).any():
         return Underflow.NONE
     is_dominant = probabilities >= _DOMINANT
