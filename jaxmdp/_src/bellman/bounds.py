@@ -12,7 +12,7 @@ from jaxtyping import Array, Float
 from jaxmdp._src.bellman.stopping import Stopping
 from jaxmdp._src.linear import Discount, System, solve
 from jaxmdp._src.linear.accuracy import TOLERANCE
-from jaxmdp._src.support.batch import any_in_batch
+from jaxmdp._src.support.batch import when
 from jaxmdp._src.support.types import Flag, PerState, Scalar
 
 SAFETY = 1.01
@@ -36,7 +36,7 @@ def error_bound(
     bound, rounding = rough, stopping.epsilon * size + 2e-16 * size
     if stopping.may_need_tight_bound(discount):
         is_loose = settled & ~(SAFETY * rough + rounding <= stopping.target(size))
-        closer = lax.cond(any_in_batch(is_loose), tight, lambda: rough)
+        closer = when(is_loose, tight, rough)
         bound = jnp.where(is_loose, jnp.fmin(rough, closer), rough)
     return SAFETY * bound + rounding
 

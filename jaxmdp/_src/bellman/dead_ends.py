@@ -8,8 +8,7 @@ from jaxtyping import Array, Int
 
 from jaxmdp._src.kernels import Chain, Kernel
 from jaxmdp._src.kernels.graph import can_enter, fixed_point
-from jaxmdp._src.support.batch import any_in_batch
-from jaxmdp._src.support.checks import poison
+from jaxmdp._src.support.batch import when
 from jaxmdp._src.support.types import ActionMask, Count, Flag, StateMask
 
 NEVER = 2**31 - 1
@@ -25,7 +24,7 @@ def if_any[T](states: StateMask | None, compute: Callable[[], T], otherwise: T) 
     """`compute()`, unless no member of a batch has any such `states`. None says so in advance."""
     if states is None:
         return otherwise
-    return lax.cond(any_in_batch(states.any()), compute, lambda: otherwise)
+    return when(states.any(), compute, otherwise)
 
 
 def steps_to_ruin(kernel: Kernel, legal: ActionMask, dead_ends: StateMask) -> Int[Array, "S A"]:
@@ -59,4 +58,4 @@ def minus_infinity(where: Array | None, values: Array) -> Array:
     """`values`, with −inf in some entries, unless they are NaN."""
     if where is None:
         return values
-    return poison(jnp.where(where, -jnp.inf, values), ~jnp.isnan(values).any())
+    return jnp.where(where, lax.stop_gradient(values) - jnp.inf, values)

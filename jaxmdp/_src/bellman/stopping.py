@@ -48,7 +48,8 @@ class Stopping:
     """The float of the caller's inputs and results."""
     method: str = static(default="auto")
     is_final: bool = static(default=True)
-    """False for an eager attempt, which can be made again if it misses `tol`."""
+    """False for an eager attempt that compiles only the usual path, and is followed by a final one
+    if that was not enough."""
 
     @classmethod
     def read(cls, tol: Input, max_steps: Input, method: str = "auto") -> "Stopping":

@@ -18,7 +18,7 @@ from jaxmdp._src.bellman.operator import Bellman
 from jaxmdp._src.kernels import Kernel
 from jaxmdp._src.kernels.graph import can_enter, can_move, fixed_point, reachable, recurrent_states
 from jaxmdp._src.linear import Discount, System
-from jaxmdp._src.support.batch import any_in_batch
+from jaxmdp._src.support.batch import when
 from jaxmdp._src.support.float64 import in_float64
 from jaxmdp._src.support.types import (
     ActionMask,
@@ -40,13 +40,13 @@ def at_one[T](discount: Discount, compute: Callable[[], T], otherwise: T) -> T:
 
     Asking about the whole batch keeps the answer shared along a sweep of γ.
     """
-    if not discount.near_one:
-        return otherwise
-    return lax.cond(any_in_batch(discount.is_one), compute, lambda: otherwise)
+    return when(discount.is_one, compute, otherwise) if discount.near_one else otherwise
 
 
 def only_at_one(discount: Discount, compute: Callable[[], PyTree], otherwise: PyTree) -> PyTree:
     """`at_one`, but the members whose γ is below 1 get `otherwise`."""
+    if not discount.near_one:
+        return otherwise
     found = at_one(discount, compute, otherwise)
     return jax.tree.map(lambda new, old: jnp.where(discount.is_one, new, old), found, otherwise)
 
@@ -97,9 +97,7 @@ def not_falling(system: System, rewards: PerState, paid: StateMask) -> StateMask
             lambda h: jnp.where(mixed, rewards + chain.drift(h), 0), len(paid), 0, limit
         )
 
-    if not system.discount.near_one:
-        return rising
-    return lax.cond(any_in_batch(rising.any()), search, lambda: rising)
+    return when(rising.any(), search, rising) if system.discount.near_one else rising
 
 
 def ending_policy(kernel: Kernel, rewards: PerAction, legal: ActionMask) -> Actions:

@@ -7,7 +7,7 @@ from jaxmdp._src.bellman.bounds import error_bound, perturbation_bound, totals
 from jaxmdp._src.bellman.operator import Bellman, average
 from jaxmdp._src.bellman.stopping import Stopping
 from jaxmdp._src.bellman.undiscounted import system_of
-from jaxmdp._src.control.search import DONE, Search
+from jaxmdp._src.control.search_state import DONE, Search
 from jaxmdp._src.linear.accuracy import ROUNDING
 from jaxmdp._src.support.arrays import max_norm
 from jaxmdp._src.support.batch import any_in_batch
@@ -25,6 +25,8 @@ def advantage_noise(bellman: Bellman, stopping: Stopping, end: Search) -> PerAct
 
     if stopping.may_need_tight_bound(bellman.discount):
         noise = rounding(False)
+    elif not stopping.is_final:
+        noise = rounding(True)
     else:
         # A search that ended in its first phase has values of about one size.
         noise = lax.cond(
@@ -43,10 +45,11 @@ def optimal_actions(bellman: Bellman, end: Search, noise: PerAction) -> ActionMa
     discount, advantages = bellman.discount, end.advantages
     actions = bellman.argmax(advantages) if bellman.is_soft else end.policy
     residuals = jnp.abs(bellman.earned(advantages, end.policy))
-    share = jnp.where(end.gross > 0, residuals / end.gross, 0).max()
+    scales = jnp.where(end.noise > 0, 1, end.gross)
+    share = jnp.where(scales > 0, residuals / scales, 0).max()
     share *= jnp.minimum(2 / discount.complement, _MIXING_STEPS)
     share += jnp.where(discount.is_one, 32 * ROUNDING, 0)
-    doubt = jnp.where(end.phase == DONE, share * end.gross, 0)
+    doubt = jnp.where(end.phase == DONE, share * scales, 0)
     return bellman.legal & (
         advantages + noise >= (average(actions, advantages - noise) - doubt)[:, None]
     )
@@ -61,7 +64,8 @@ def distance_to_optimum(
     low, high = bellman.best(advantages - noise), bellman.best(advantages + noise)
     rough = jnp.maximum(high, -low).max() / discount.complement
     rough = jnp.where(discount.is_one, jnp.inf, rough)
-    rough = jnp.where(end.is_clear, perturbation_bound(stopping, end.gross), rough)
+    if discount.near_one:
+        rough = jnp.where(end.refining.is_clear, perturbation_bound(stopping, end.gross), rough)
 
     def tight() -> Scalar:
         """V* is at least the policy's own values, and at most any vector that no backup raises."""

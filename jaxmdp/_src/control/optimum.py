@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from jaxmdp._src.bellman import undiscounted
 from jaxmdp._src.bellman.bounds import is_proven
@@ -13,9 +12,10 @@ from jaxmdp._src.bellman.dead_ends import avoiding_dead_ends, has_survivor, if_a
 from jaxmdp._src.bellman.operator import Bellman
 from jaxmdp._src.bellman.stopping import MOST_BACKUPS, Stopping
 from jaxmdp._src.control.optimality import advantage_noise, distance_to_optimum, optimal_actions
-from jaxmdp._src.control.search import DONE, FAILED, LOOSE, Search, begin, search
+from jaxmdp._src.control.search import begin, search
+from jaxmdp._src.control.search_state import DONE, FAILED, LOOSE, Search
 from jaxmdp._src.model.policy import even_over
-from jaxmdp._src.support.batch import any_in_batch
+from jaxmdp._src.support.batch import when
 from jaxmdp._src.support.bits import from_bits, to_bits
 from jaxmdp._src.support.types import (
     ActionMask,
@@ -76,9 +76,12 @@ def step_limit(stopping: Stopping, num_states: int) -> int:
 
 
 def discounted_policy(bellman: Bellman) -> Policy:
-    """The optimal policy at a γ below 1, without a bound on its values."""
-    stopping, actions = Stopping.read(None, None), bellman.choose(bellman.rewards)
-    start = begin(bellman, jnp.zeros(len(actions)), actions, jnp.bool_(True), jnp.int32(0))
+    """A policy that is optimal in norm at a γ well below 1, as a start for another search."""
+    stopping, actions = (
+        replace(Stopping.read(None, None), is_final=False),
+        bellman.choose(bellman.rewards),
+    )
+    start = begin(bellman, None, actions, jnp.bool_(True), jnp.int32(0))
     return search(bellman, stopping, start, jnp.int32(step_limit(stopping, len(actions)))).policy
 
 
@@ -111,7 +114,7 @@ def find_optimum(
         else jnp.where(doomed, bellman.argmax(0 * whole.rewards), policy)
     )
 
-    values, is_loose, steps = jnp.zeros(kernel.shape[0]), ~discount.is_one, jnp.int32(0)
+    values, is_loose, steps = None, ~discount.is_one, jnp.int32(0)
     if start is not None:
         values, steps, is_loose = from_bits(start.values), start.steps, is_loose & start.is_loose
         policy = jnp.where(steps > 0, start.policy, policy)
@@ -135,7 +138,9 @@ def find_optimum(
     converged, usable = stopping.verdict(bound, settled, end.steps)
     usable &= ~settled | is_proven(bound, discount, end.values, bellman.rewards)
     usable &= (endless_state < 0) & survives & (end.phase != FAILED)
-    is_over = (end.phase >= DONE) | (end.steps >= limit) | (endless_state >= 0)
+    is_over = (
+        (end.phase >= DONE) | (end.steps < until) | (end.steps >= limit) | (endless_state >= 0)
+    )
     checkpoint = Checkpoint(to_bits(end.values), end.evaluated, end.phase == LOOSE, end.steps)
     status = Status(checkpoint, end.steps, bound, endless_state, survives, is_over)
 
@@ -144,10 +149,8 @@ def find_optimum(
     table = values[:, None] + advantages
     # An action worth far less than its state has lost its digits in that sum.
     has_cancelled = (bellman.legal & (jnp.abs(table) < 1e-6 * jnp.abs(values)[:, None])).any()
-    table = lax.cond(
-        any_in_batch(has_cancelled),
-        lambda: jnp.where(has_cancelled, bellman.lookahead(values), table),
-        lambda: table,
+    table = when(
+        has_cancelled, lambda: jnp.where(has_cancelled, bellman.lookahead(values), table), table
     )
     return Optimum(
         values,

@@ -128,27 +128,34 @@ def _failure(mdp: MDP, problem: Problem, stopping: Stopping, status: Status) -> 
 
 
 def _solve_in_stages(problem: Problem, stopping: Stopping) -> tuple[Solution, Status]:
-    kernel, hasty = problem.model.kernel, replace(stopping, is_final=False)
+    kernel = problem.model.kernel
     work = max(kernel.size, 2**10)
     work *= 1 if stopping.method == "value_iteration" else tuning.BACKUPS_PER_STEP
     budget = max(4, tuning.STAGE_WORK // work)
+
+    def go_on(stopping: Stopping, start: Any) -> tuple[Solution, Status]:
+        def advance(state: Any, _: int, count: int) -> Any:
+            return _solve(problem, stopping, state[1].checkpoint if state else start, count)
+
+        return in_stages(
+            advance,
+            cast(Any, ()),
+            description="solve",
+            first=budget,
+            most=budget,
+            is_over=lambda state: state[1].is_over,
+            status=lambda state: f"error bound {float(state[1].bound):.2g}",
+        )
+
     first = Checkpoint.first(kernel.shape, stopping, problem.temperature is not None)
-
-    def advance(state: Any, _: int, count: int) -> Any:
-        return _solve(problem, hasty, state[1].checkpoint if state else first, count)
-
-    solution, status = in_stages(
-        advance,
-        cast(Any, ()),
-        description="solve",
-        first=budget,
-        most=budget,
-        is_over=lambda state: state[1].is_over,
-        status=lambda state: f"error bound {float(state[1].bound):.2g}",
+    if problem.discount.near_one:
+        return go_on(stopping, first)
+    solution, status = go_on(replace(stopping, is_final=False), first)
+    return (
+        go_on(stopping, status.checkpoint)
+        if has_failed(solution.error_bound)
+        else (solution, status)
     )
-    if stopping.tol is not None and has_failed(solution.error_bound):
-        return _solve(problem, stopping, status.checkpoint, None)
-    return solution, status
 
 
 @entry_point(work=Problem.horizon_work)

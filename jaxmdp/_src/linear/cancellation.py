@@ -4,11 +4,10 @@ from collections.abc import Callable
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from jaxmdp._src.linear.discount import Discount
-from jaxmdp._src.support.batch import any_in_batch
+from jaxmdp._src.support.batch import when
 
 type Columns = Float[Array, "S *B"]
 
@@ -29,5 +28,5 @@ def survives_cancelling(
     every = jnp.ones(rhs.shape[1:], bool)
     if not discount.near_one:
         return every
-    is_at_risk = any_in_batch((discount.complement < _LEAST_SHARE).any())
-    return lax.cond(is_at_risk, lambda: ~is_lost(solution, rhs, solve(jnp.abs(rhs))), lambda: every)
+    is_at_risk = (discount.complement < _LEAST_SHARE).any()
+    return when(is_at_risk, lambda: ~is_lost(solution, rhs, solve(jnp.abs(rhs))), every)

@@ -20,9 +20,8 @@ class Preconditioner:
     """A splitting I − γP = M − N, whose iteration is x ← x + M⁻¹(b − (I − γP)x)."""
 
     equation: Equation
-    diagonal: PerState
-    band: tuple[PerState, PerState] | None = None
-    """The diagonals below and above."""
+    inverse_diagonal: PerState
+    band: tuple[PerState, PerState, PerState] | None = None
     is_banded: Flag | bool = False
 
     @classmethod
@@ -43,30 +42,30 @@ class Preconditioner:
         moves = -equation.discount.gamma * kept
         centre = jnp.maximum(1 + moves * stay, jnp.finfo(kept.dtype).eps)
         if not on_cpu:
-            return cls(equation, centre)
+            return cls(equation, 1 / centre)
         below, above = moves * back * jnp.roll(kept, 1), moves * on * jnp.roll(kept, -1)
         if equation.transpose:
             below, above = jnp.roll(above, 1), jnp.roll(below, -1)
         is_banded = (back + on).sum() > (1 - _MOST_OUTSIDE) * (1 - stay).sum()
-        return cls(equation, centre, (below, above), is_banded)
+        return cls(equation, 1 / centre, (below, centre, above), is_banded)
 
     def apply(self, y: PerState, steps: Count) -> tuple[PerState, PerState]:
         """x after so many `steps` from 0 on the right-hand side y, and (I − γP)x."""
-        step = self.equation.step
+        step, inverse = self.equation.step, self.inverse_diagonal
         steps = jnp.where(self.is_banded, 1, steps)
-        x = lax.fori_loop(
-            1, steps, lambda _, x: x + (y + step(x) - x) / self.diagonal, self._solve(y)
-        )
+        x = lax.fori_loop(1, steps, lambda _, x: x + (y + step(x) - x) * inverse, self._solve(y))
         return x, x - step(x)
 
     def _solve(self, y: PerState) -> PerState:
         if self.band is None:
-            return y / self.diagonal
-        diagonals = self.band[0], self.diagonal, self.band[1]
+            return y * self.inverse_diagonal
+        diagonals = self.band
 
         def in_band() -> PerState:
             x = lax.linalg.tridiagonal_solve(*diagonals, y[:, None])[:, 0]
             # LAPACK's pivoting would leave noise in an absorbing state that is worth 0.
-            return jnp.where((diagonals[0] == 0) & (diagonals[2] == 0), y / self.diagonal, x)
+            return jnp.where(
+                (diagonals[0] == 0) & (diagonals[2] == 0), y * self.inverse_diagonal, x
+            )
 
-        return lax.cond(self.is_banded, in_band, lambda: y / self.diagonal)
+        return lax.cond(self.is_banded, in_band, lambda: y * self.inverse_diagonal)

@@ -19,6 +19,7 @@ from jaxmdp._src.linear.accuracy import TOLERANCE, allowance, negligible
 from jaxmdp._src.linear.cancellation import is_lost
 from jaxmdp._src.linear.system import Equation
 from jaxmdp._src.support.arrays import max_norm
+from jaxmdp._src.support.batch import when
 from jaxmdp._src.support.types import Count, Flag, PerState, Scalar
 
 _LONGEST_ASSUMED = 1e10
@@ -72,7 +73,10 @@ def refine(
         residual = replace(equation, rhs=rhs).residual(high)
         if discount.near_one:
             residual += equation.step(low) - low
-        scale = jnp.abs(rhs) + equation.step(jnp.abs(high + low))
+        magnitudes = jnp.abs(high + low)
+        scale = when(
+            equation.slack == 0, lambda: jnp.abs(rhs) + equation.step(magnitudes), magnitudes
+        )
         size = equation.norm(high + low)
         failing, wanted = _failing_part(equation, residual, scale, size, state.lifetime)
         failing = jnp.where(is_counting, residual * (max_norm(residual) > 0.5), failing)
@@ -135,5 +139,5 @@ def _failing_part(
     allowed = (allowance(scale, size) + negligible(equation)) / lifetime + _UNDERFLOW
     fails_in_norm = ~(equation.norm(residual) <= goal)
     fails = (jnp.abs(residual) > allowed) & (equation.slack == 0)
-    wanted = jnp.where(fails_in_norm, goal, jnp.where(fails, allowed, jnp.inf).min()) / 2
+    wanted = jnp.where(fails_in_norm, 0.9 * goal, jnp.where(fails, allowed, jnp.inf).min() / 2)
     return jnp.where(fails_in_norm | fails, residual, 0), wanted

@@ -23,7 +23,7 @@ from jaxmdp._src.support.arrays import (
 from jaxmdp._src.support.checks import check_shape, poison, require
 from jaxmdp._src.support.derivatives import constant, with_derivative
 from jaxmdp._src.support.entry import entry_point
-from jaxmdp._src.support.probabilities import clip_rounding, policy_tolerance
+from jaxmdp._src.support.probabilities import clip_rounding, policy_tolerance, rounding
 from jaxmdp._src.support.types import ActionMask, Flag, Input, PerAction, Policy, pytree
 
 _WORTH_A_SECOND_PROGRAM = 2**23
@@ -162,8 +162,8 @@ def _check_rows(model: Model, policy: Any, is_timed: bool = False) -> Any:
 def _row_totals(policy: Any) -> tuple[Any, Any]:
     """The sum of each row, and whether the row is a distribution."""
     if is_traced(policy):
-        totals = over_actions("sum", jnp.positive, policy)
-        lowest = -over_actions("max", jnp.negative, policy)
+        totals = over_actions("sum", lambda p: jnp.maximum(p, 0), policy)
+        lowest = rounding(policy.shape[-1]) - over_actions("max", jnp.negative, policy)
     else:
         totals, lowest = sum_rows(policy), policy.min(axis=-1)
     return totals, (lowest >= 0) & (
@@ -194,14 +194,15 @@ def standardize(model: Model, policy: Policy | None) -> tuple[Policy, Flag]:
     if is_integer(policy):
         valid = _check_rows(model, policy) & _check_mask(model, policy)
         return jnp.clip(policy.astype(jnp.int32), 0, model.num_actions - 1), valid
-    policy, terminal = clip_rounding(policy.astype(float), model.num_actions), model.terminal
+    policy, terminal = policy.astype(float), model.terminal
     totals, is_distribution = _row_totals(jax.lax.stop_gradient(policy))
     takes_masked = over_actions("max", lambda p, legal: (p > 0) & ~legal, policy, model.action_mask)
     # Rescaling a row that is already right would only round each of its entries again.
     is_right = abs(totals - 1) <= 2 * jnp.finfo(totals.dtype).eps
     scales = jnp.where(is_distribution, jnp.where(is_right, 1, 1 / totals), jnp.nan)
     scales = jnp.where(terminal, 1, scales)
-    policy = jnp.where(terminal[:, None], 1 / model.num_actions, policy * scales[:, None])
+    clipped = with_derivative(jnp.maximum(policy, 0), policy)
+    policy = jnp.where(terminal[:, None], 1 / model.num_actions, clipped * scales[:, None])
     return policy, (terminal | is_distribution & ~takes_masked).all()
 
 

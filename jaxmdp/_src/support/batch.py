@@ -121,6 +121,11 @@ def any_in_batch(flag: Flag) -> Flag:
     return flag
 
 
+def when[T](flag: Flag, compute: Callable[[], T], otherwise: T) -> T:
+    """`compute()`, for the whole batch, if `flag` holds for any member. Else it is not run."""
+    return lax.cond(any_in_batch(flag), compute, lambda: otherwise)
+
+
 @any_in_batch.def_vmap
 def _reduce_over_batch(
     size: int, batched: list[bool], flags: Bool[Array, "B"]

@@ -3,7 +3,6 @@
 from functools import partial
 
 import jax.numpy as jnp
-from jax import lax
 
 from jaxmdp._src.linear import tuning
 from jaxmdp._src.linear.accuracy import ROUNDING
@@ -11,7 +10,7 @@ from jaxmdp._src.linear.cancellation import survives_cancelling
 from jaxmdp._src.linear.factors import Factors
 from jaxmdp._src.linear.group import Attempt, Group
 from jaxmdp._src.support.arrays import max_norm
-from jaxmdp._src.support.batch import any_in_batch
+from jaxmdp._src.support.batch import when
 from jaxmdp._src.support.types import Count, Flag
 
 _SLACK_REACH = 1e-8
@@ -28,10 +27,8 @@ def dense_lu(group: Group, so_far: Attempt) -> Attempt:
             moves = equation.moves_and_leaks()[0]
             return Factors.of(jnp.where(jnp.eye(len(moves), dtype=bool), 1 - moves, -moves))
 
-        if isinstance(known, Factors):
-            factors = lax.cond(any_in_batch(~known.is_set), factor, lambda: known)
-        else:
-            factors = factor()
+        is_known = isinstance(known, Factors)
+        factors = when(~known.is_set, factor, known) if is_known else factor()
         solution = factors.solve(equation.rhs, equation.transpose)
 
         def is_short_lived() -> Flag:
@@ -44,8 +41,7 @@ def dense_lu(group: Group, so_far: Attempt) -> Attempt:
 
         certified = jnp.bool_(True)
         if equation.discount.near_one:
-            is_near_one = any_in_batch(equation.discount.is_near_one)
-            certified = lax.cond(is_near_one, is_short_lived, lambda: certified)
+            certified = when(equation.discount.is_near_one, is_short_lived, certified)
         return Attempt(solution / equation.unit, certified, factors)
 
     return group.map(solve, tuning.WORKSPACE_ENTRIES // group.num_states)

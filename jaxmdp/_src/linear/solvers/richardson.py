@@ -14,7 +14,7 @@ from jaxmdp._src.linear import tuning
 from jaxmdp._src.linear.accuracy import norm_goal, passes_in_entries, passes_in_norm
 from jaxmdp._src.linear.group import Attempt, Group
 from jaxmdp._src.linear.system import Equation
-from jaxmdp._src.support.batch import any_in_batch
+from jaxmdp._src.support.batch import any_in_batch, when
 from jaxmdp._src.support.types import Count, Flag, PerState, Scalar
 
 _TYPICAL_REDUCTION = 1e-12
@@ -62,9 +62,14 @@ class _Iterate(NamedTuple):
     """What one plain backup would add to the solution: its residual."""
     residual: Scalar
     size: Scalar
+    is_reached: Flag
     entries_pass: Flag
     envelope: Scalar
     """The largest residual that is still on course."""
+
+
+def _has_no_zero(state: _Iterate) -> Flag:
+    return (jnp.abs(state.solution) + jnp.abs(state.change)).min() > 0
 
 
 def _back_up(
@@ -79,12 +84,15 @@ def _back_up(
     stay = 1 if staying is None else 1 / (1 - discount.gamma * chain.average(staying))
     # Without that scaling, one extrapolation in each stride does as well, in fewer passes.
     plain_steps = stride - 1 if staying is None else 0
+    is_loose = equation.slack > 0
     # Missing mass goes where the right-hand side is, so that unreachable states stay at 0.
     sources = jnp.nan_to_num(jnp.abs(rhs) / equation.norm(rhs))
 
     def advance(state: _Iterate) -> _Iterate:
         # A constant is added only once every state has been reached, so that zeros stay exact.
-        is_reached = (jnp.abs(state.solution) + jnp.abs(state.change)).min() > 0
+        is_reached = state.is_reached
+        if not equation.transpose:
+            is_reached |= when(~is_reached, lambda: _has_no_zero(state), is_reached)
 
         def back_up(_: Count | int, pair: tuple[PerState, PerState]) -> tuple[PerState, PerState]:
             x, change = pair
@@ -103,8 +111,9 @@ def _back_up(
         x, change = lax.fori_loop(0, stride - plain_steps, back_up, (state.solution, state.change))
         residual, size = equation.norm(change), equation.norm(x)
         envelope = jnp.where(jnp.isinf(state.envelope), _PATIENCE * residual, pace * state.envelope)
-        entries_pass = passes_in_entries(equation, change, x, size)
-        return _Iterate(x, change, residual, size, entries_pass, envelope)
+        is_due = ~is_loose & (residual <= 2 * norm_goal(equation, size))
+        entries_pass = when(is_due, lambda: passes_in_entries(equation, change, x, size), is_loose)
+        return _Iterate(x, change, residual, size, is_reached, entries_pass, envelope)
 
     def on_course(state: _Iterate) -> Flag:
         # More steps do no harm to a member that is done, and cost less than holding it still.
@@ -114,7 +123,7 @@ def _back_up(
     x = jnp.zeros_like(rhs) if guess is None else guess
     change = rhs if guess is None else equation.plain_residual(guess)
     norm = equation.norm(change)
-    start = _Iterate(x, change, norm, 0 * norm, (norm == 0) | (equation.slack > 0), norm + jnp.inf)
+    start = _Iterate(x, change, norm, 0 * norm, is_loose, (norm == 0) | is_loose, norm + jnp.inf)
     end = lax.while_loop(on_course, advance, start)
     certified = passes_in_norm(equation, end.residual, end.size) & end.entries_pass
     return Attempt(end.solution + end.change, certified)

@@ -12,7 +12,12 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from jaxmdp._src.linear import tuning
-from jaxmdp._src.linear.accuracy import norm_goal, passes_in_entries, passes_in_norm
+from jaxmdp._src.linear.accuracy import (
+    norm_goal,
+    norm_proves_entries,
+    passes_in_entries,
+    passes_in_norm,
+)
 from jaxmdp._src.linear.group import Attempt, Group
 from jaxmdp._src.support.arrays import dot, matmul
 from jaxmdp._src.support.types import Count, Flag, PerState
@@ -62,7 +67,12 @@ def power_series(group: Group, so_far: Attempt) -> Attempt:
         def judge(row: tuple[Count, PerState]) -> tuple[Flag, Flag]:
             index, x = row
             equation, size = group.equation(index), shared.norm(x)
-            entries_pass = passes_in_entries(equation, weights[index, -1] * tail, x, size)
+            least = jnp.abs(x).min()
+            entries_pass = lax.cond(
+                norm_proves_entries(equation, residuals[index], size, least),
+                lambda: True,
+                lambda: passes_in_entries(equation, weights[index, -1] * tail, x, size),
+            )
             is_close = residuals[index] <= norm_goal(equation, size)
             certified = passes_in_norm(equation, residuals[index], size) & entries_pass
             return certified, certified | (is_close & entries_pass)
