@@ -174,7 +174,7 @@ def unbounded_state(
     # of the largest gain that counts as none. The graph alone settles the last row.
     loops = [
         (legal, pays, gains, jnp.where(doomed, 0, 1e-6), _MOST_BACKUPS),
-        (tied, tied & (debts > 0)[:, None], debts[:, None] + none, 1e-9 + 0 * debts, _MOST_BACKUPS),
+        (tied, pays, debts[:, None] + none, 1e-9 + 0 * debts, _MOST_BACKUPS),
         (legal & (rewards >= 0), pays, 1.0 * pays, 0 * debts, 0),
     ]
     if bellman.is_soft:
