@@ -79,7 +79,9 @@ class Bellman:
         """r + γPV − V, in a form in which the size of V does not cancel."""
         rewards = self.rewards if rewards is None else rewards
         leak = self.discount.complement * values[:, None]
-        return rewards + self._discounted(self.kernel.drift(values)) - leak
+        table = rewards + self._discounted(self.kernel.drift(values)) - leak
+        # Stored once, a long table's look-ups fuse with its sum, which saves a pass for each.
+        return lax.optimization_barrier(table) if table.shape[1] > SHORT_AXIS else table
 
     def _discounted(self, table: PerAction) -> PerAction:
         return self.discount.gamma * (table if self.row_sums is None else table / self.row_sums)
