@@ -75,6 +75,12 @@ def test_each_capability_agrees_with_the_array():
     jax.tree.map(assert_close, use(build().kernel), use(Dense(jnp.asarray(formed()))))
 
 
+def test_short_rows_are_listed():
+    rows, next_states, probabilities = jax.jit(lambda model: model.kernel.entries())(build())
+    listed = scipy.sparse.coo_array((probabilities, (rows, next_states))).toarray()
+    assert_close(listed.reshape(S, A, S), formed())
+
+
 def test_rare_moves_survive_beside_large_values():
     rare = np.array([[1, 1e-30], [3e-30, 1]])
     kernel = jm.MRP(jm.Kronecker(rare, rare), np.zeros(4)).kernel

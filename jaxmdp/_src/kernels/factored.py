@@ -13,7 +13,7 @@ from jaxtyping import Array, Int, Shaped
 
 from jaxmdp._src.kernels.categorical import draw_one
 from jaxmdp._src.kernels.enumerated import whole_units
-from jaxmdp._src.kernels.kernel import Reduction, Sampler, Term, combine
+from jaxmdp._src.kernels.kernel import SHORT_AXIS, Entries, Reduction, Sampler, Term, combine
 from jaxmdp._src.kernels.product import Product
 from jaxmdp._src.kernels.storage import Storage, bad_entry
 from jaxmdp._src.kernels.table import Table
@@ -28,6 +28,9 @@ from jaxmdp._src.support.types import (
     pytree,
     static,
 )
+
+_MOST_ENTRIES = 2**22
+"""Up to this many, short rows are listed on demand, so that a slow chain can have a sparse LU."""
 
 
 @pytree
@@ -138,6 +141,21 @@ class Factored(Storage):
             1, count, lambda k, total: combine([total, column(k)], how), column(0)
         )
         return self._unless_absorbing(total, term(jnp.ones(self.shape), there[:, None], here))
+
+    @property
+    def has_entries(self) -> bool:
+        is_short = self.width <= SHORT_AXIS and not self.then.has_overflow
+        return is_short and math.prod(self.shape) * self.width <= _MOST_ENTRIES
+
+    def entries(self) -> Entries | None:
+        if not self.has_entries:
+            return None
+        outcomes = jax.vmap(self.then.outcome, out_axes=1)(jnp.arange(math.prod(self.then.widths)))
+        states, chances = (take(table, self.after) for table in outcomes)
+        chances *= self.lottery.probabilities[..., None]
+        table = Table(*(part.reshape(*self.shape, -1) for part in (states, chances)))
+        moves = jnp.broadcast_to(self.absorbing[:, None] == 0, self.shape)
+        return jax.jit(Table.settle)(table, jnp.ones(self.shape), moves).entries()
 
     def mix(self, weights: PerAction) -> Matrix:
         identity = jnp.eye(self.shape[0])

@@ -79,7 +79,8 @@ class Storage(Kernel):
     def block(self, states: Int[Array, "N"]) -> Kernel:
         """The rows of some consecutive `states`, of which the last may be repeated."""
         raise ValueError(
-            f"The states of a {self.describe()} model cannot be split over devices. Leave out mesh."
+            f"The states of this model ({self.describe()}) cannot be split over devices. "
+            "Leave out mesh."
         )
 
     def _row(self, state: Array | int, action: Array | int) -> PerState:
