@@ -141,3 +141,29 @@ def test_aiyagari(run):
 def test_the_tutorial_is_stored_without_outputs():
     cells = json.loads((EXPERIMENTS / "tutorial.ipynb").read_text(encoding="utf-8"))["cells"]
     assert not any(cell.get("outputs") or cell.get("execution_count") for cell in cells)
+
+
+def test_random_models(run):
+    output = run("random_models")
+    assert_allclose(after(output, "softmax:"), 3.2e-3, rtol=0.1)
+    assert_allclose(after(output, "entropy-regularised:"), 6.6e-4, rtol=0.2)
+    assert max(after(output, "natural:")) < 1e-6
+    assert max(after(output, "projected:")) < 1e-12
+
+
+def test_sampled_against_exact(run):
+    output = run("sampled_against_exact")
+    biased, unbiased, plain = (after(output, f"{x}:") for x in ("GAE(0)", "GAE(1)", "REINFORCE"))
+    assert biased[0] > 20 * biased[1] and unbiased[0] < 2 * unbiased[1] and plain[0] < 2 * plain[1]
+    assert_allclose([biased[2], unbiased[2], plain[2]], [0.49, 1.03, 63.9], rtol=0.05)
+    for method in ("TD(0):", "TD(0.8):", "Q-learning:"):
+        early, later, last = after(output, method)
+        assert early > later > last and last < 0.06
+
+
+def test_inverse_rl(run):
+    output = run("inverse_rl")
+    _, learned, true = after(output, "Loss for each action:")
+    assert abs(learned - true) < 0.002
+    assert_allclose(*after(output, "Mud costs"), atol=0.15)
+    assert_allclose(*after(output, "on the unseen map:"), atol=0.15)

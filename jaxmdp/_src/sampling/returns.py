@@ -56,17 +56,19 @@ def returns(
     steps = _read_steps(rewards, terminated, truncated, next_values)
     lam, valid = _read_rates(lam, "lam", shape := steps["rewards"].shape)
     valid &= steps.pop("valid")
-    if isinstance(gamma, float | Discount) or as_array(gamma, "gamma").ndim == 0:
-        discount = read_gamma(gamma)
-    else:
+    if not isinstance(gamma, float | Discount) and as_array(gamma, "gamma").ndim:
         gammas, in_range = _read_rates(gamma, "gamma", shape)
-        discount, valid = Discount.of(gammas), valid & in_range
+        rounded = gammas.astype(default_float())
+        steps["gammas"] = (rounded,) if is_traced(gammas) else (rounded, gammas - rounded)
+        gamma, valid = 1.0, valid & in_range
     if next_values is None:
         valid &= require(
             lam == 1, lambda *_: "lam below 1 needs next_values to bootstrap from.", lam
         )
+    if lam.ndim:
+        steps["lams"], lam = lam, 1.0
     given = None if valid is True else valid
-    first, every = _returns(_Sequence(**steps), discount, lam, given)
+    first, every = _returns(_Sequence(**steps), read_gamma(gamma), lam, given)
     return _verified(first, every, steps)
 
 
@@ -147,6 +149,9 @@ class _Sequence:
     terminated: Bool[Array, "T ..."] | None = None
     truncated: Bool[Array, "T ..."] | None = None
     next_values: Float[Array, "T ..."] | None = None
+    lams: Float[Array, "T ..."] | None = None
+    gammas: tuple[Float[Array, "T ..."], ...] = ()
+    """Terms that add up to each step's γ: its rounded value, and what that lost if it is known."""
     keeps_all: bool = static(default=True)
 
 
@@ -211,14 +216,12 @@ def _returns(sequence: _Sequence, discount: Discount, lam: Scalar, valid: Any) -
     """G_0 and every G_t. A NaN γ spoils every step, so bad input needs no pass of its own."""
     discount = poison(discount.checked(), True if valid is None else valid)
     first, every = with_float64_value(_scan, KeepDtype(sequence), discount, jnp.asarray(lam, float))
-    return poison(first, discount.is_valid.all()), every
+    return poison(first, discount.is_valid), every
 
 
 def _scan(narrow: KeepDtype, discount: Discount, lam: Scalar) -> tuple[Array, Array | None]:
     sequence: _Sequence = narrow.arrays
-    rewards, next_values = sequence.rewards, sequence.next_values
-    rates = {"gamma": discount.gamma, "lam": lam}
-    by_step = {name: rate for name, rate in rates.items() if rate.ndim}
+    common, rewards, next_values = discount.gamma, sequence.rewards, sequence.next_values
     has_ends = sequence.terminated is not None or sequence.truncated is not None
 
     def scaled(weight: Scalar, value: Array) -> Array:
@@ -228,11 +231,12 @@ def _scan(narrow: KeepDtype, discount: Discount, lam: Scalar) -> tuple[Array, Ar
         is_finite = jnp.isfinite(value)
         return weight * jnp.where(is_finite, value, 0) + jnp.where(is_finite, 0, value)
 
-    def back_up(later: Array, inputs: tuple[_Sequence, dict]) -> tuple[Array, Array | None]:
-        step, (gamma, lam) = inputs[0], (rates | inputs[1]).values()
+    def back_up(later: Array, step: _Sequence) -> tuple[Array, Array | None]:
+        gamma = common * sum(term.astype(float) for term in step.gammas) if step.gammas else common
+        trace = lam if step.lams is None else step.lams.astype(float)
         if step.next_values is not None:
             value = step.next_values.astype(float)
-            later = scaled(1 - lam, value) + scaled(lam, later)
+            later = scaled(1 - trace, value) + scaled(trace, later)
             later = later if step.truncated is None else jnp.where(step.truncated, value, later)
         # Whatever follows the end of an episode may hold anything.
         later = later if step.terminated is None else jnp.where(step.terminated, 0, later)
@@ -241,4 +245,4 @@ def _scan(narrow: KeepDtype, discount: Discount, lam: Scalar) -> tuple[Array, Ar
 
     has_values = next_values is not None and len(rewards)
     last = next_values[-1].astype(float) if has_values else jnp.zeros(rewards.shape[1:])  # type: ignore[index]
-    return lax.scan(back_up, last, (sequence, by_step), reverse=True)
+    return lax.scan(back_up, last, sequence, reverse=True)

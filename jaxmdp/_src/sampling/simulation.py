@@ -1,6 +1,8 @@
 """Stepping many episodes at once. It runs in float64, so both floats draw the same episodes."""
 
+import math
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -9,6 +11,7 @@ from jax.lax import optimization_barrier
 from jaxtyping import Array, Float, Int, UInt32
 
 from jaxmdp._src.kernels.categorical import Categorical
+from jaxmdp._src.kernels.kernel import Sampler
 from jaxmdp._src.model import Model
 from jaxmdp._src.model.policy import probabilities_of
 from jaxmdp._src.support.arrays import is_integer, take
@@ -66,10 +69,18 @@ def stepper(
     return step
 
 
-def mover(model: Model, policy: Policy, is_timed: bool) -> Callable[..., Transition]:
-    """(bits for the actions, bits for the successors, time, states) -> one step of each episode."""
+def mover(
+    model: Model, policy: Policy, is_timed: bool, draws: float = math.inf
+) -> Callable[..., Transition]:
+    """(bits for the actions, bits for the successors, time, states) -> one step of each episode.
+
+    Tables for sampling are built only if there will be more `draws` than they have rows.
+    """
     parts, (num_states, num_actions) = model.parts, model.kernel.shape
-    sample, expected = model.kernel.sampler(parts.payoffs), parts.given_rewards()
+    sample: Sampler = jax.vmap(partial(model.kernel.draw, payoffs=parts.payoffs))
+    if draws > num_states * num_actions:
+        sample = model.kernel.sampler(parts.payoffs)
+    expected = parts.given_rewards()
     # What a state pays whichever transition is drawn, and 1 where that depends on the transition.
     resting = jnp.where(model.dead_ends, -jnp.inf, jnp.where(model.terminal, 0.0, 1.0))
     is_drawn = not is_integer(policy)

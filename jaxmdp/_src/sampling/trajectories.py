@@ -110,10 +110,8 @@ def _trajectories(key: Array, problem: Problem, shape: tuple[int, ...]) -> Traje
 
 def _sample(streams: _Streams) -> Trajectories:
     model, steps, count = streams.model, streams.steps, streams.count
-    move, starts = (
-        mover(model, streams.policy, streams.is_timed),
-        Categorical.of_rows(model.initial[None]),
-    )
+    move = mover(model, streams.policy, streams.is_timed, steps * count)
+    starts = Categorical.of_rows(model.initial[None])
     terminal, zeros = model.terminal, jnp.zeros(count, jnp.int32)
     limit = min(model.time_limit or steps + 1, steps + 1)
 
