@@ -153,7 +153,7 @@ class Factored(Storage):
         outcomes = jax.vmap(self.then.outcome, out_axes=1)(jnp.arange(math.prod(self.then.widths)))
         states, chances = (take(table, self.after) for table in outcomes)
         chances *= self.lottery.probabilities[..., None]
-        table = Table(*(part.reshape(*self.shape, -1) for part in (states, chances)))
+        table = Table(states.reshape(*self.shape, -1), chances.reshape(*self.shape, -1))
         moves = jnp.broadcast_to(self.absorbing[:, None] == 0, self.shape)
         return jax.jit(Table.settle)(table, jnp.ones(self.shape), moves).entries()
 
