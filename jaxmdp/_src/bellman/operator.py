@@ -160,6 +160,8 @@ class Bellman:
     def _logits(self, table: PerAction) -> tuple[PerAction, PerState]:
         """Logits whose largest is 0, and the logarithm of the sum of their exponentials."""
         assert self.temperature is not None
+        # Computed twice, a huge entry could round differently, and differ from its own peak.
+        table = lax.optimization_barrier(table)
         peak = lax.stop_gradient(self.largest(table))
         logits = self.masked((table - peak[:, None]) / self.temperature)
         # Leaving out the 1 of the best action keeps the tiny entropy of a nearly certain choice.
