@@ -281,6 +281,12 @@ def test_gaps_to_each_optimum_as_a_median_in_a_band():
         jm.plot.optimization(runs, optimum=optima[::-1], gap=True)
 
 
+def test_arrows_of_a_softmax(world):
+    logits = np.where(np.arange(4) == 1, 0, -50) * np.ones((5, 1))
+    given, plain = (jm.plot.values(world, np.zeros(5), p) for p in (jm.Softmax(logits), [1] * 5))
+    assert_allclose(*(ax.findobj(Quiver)[0].U for ax in (given, plain)))
+
+
 def test_gamma_as_an_effective_horizon():
     ax = jm.plot.along_gamma([0.99, 0, 0.9], [3, 1, 2], breakpoints=[0.5], effective_horizon=True)
     assert ax.get_xscale() == "log"

@@ -8,7 +8,7 @@ from jaxtyping import Float, Shaped
 
 from jaxmdp._src.model import Model
 from jaxmdp._src.model.alignment import aligned
-from jaxmdp._src.model.policy import read_policy
+from jaxmdp._src.model.policy import Softmax, read_policy
 from jaxmdp._src.model.process import check_model, in_default_float
 from jaxmdp._src.support.arrays import is_integer
 from jaxmdp._src.support.checks import check_shape, require
@@ -180,7 +180,8 @@ class _Grid(NamedTuple):
             )
         if policy is None:
             return cls(model, cells, None)
-        if (numbers := read_numbers(policy, "policy")).ndim > 2:
+        given = policy.logits if isinstance(policy, Softmax) else policy
+        if (numbers := read_numbers(given, "policy")).ndim > 2:
             check_shape(numbers, "policy", model.kernel.shape, hint=_ONE_AT_A_TIME)
         table, _ = read_policy(model, policy)
         if is_integer(table):

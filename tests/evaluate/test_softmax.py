@@ -51,6 +51,18 @@ def test_float32_gradients_survive_large_values(form, float32, optimized):
     assert_allclose(of_q, gradient(lambda x: exact(x, R, 0.999)[1][2, 1], LOGITS), rtol=1e-5)
 
 
+def test_float32_gradients_survive_a_long_horizon(float32):
+    def total(logits):
+        policy, values = np.exp(logits) / np.exp(logits).sum(axis=1, keepdims=True), np.zeros(6)
+        for _ in range(200):
+            values = (policy * (R + P @ values)).sum(axis=1)
+        return values.mean()
+
+    model, policy = jm.MDP(P, R + 1000), jm.Softmax(LOGITS)
+    slope = jax.grad(jm.expected_return, 2)(model, 1.0, policy, horizon=200).logits
+    assert_allclose(slope, gradient(total, LOGITS), rtol=1e-4)
+
+
 def test_second_derivatives_in_everything_with_a_temperature():
     directions = [RANDOM.normal(size=(2, *np.shape(x))) for x in (LOGITS, R, 0.9, P, 0.3)]
 

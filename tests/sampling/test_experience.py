@@ -66,6 +66,13 @@ def test_trajectories_restart_and_feed_returns():
     assert frame.index.names == ["time", "batch"] and list(frame) == list(run._fields)
 
 
+def test_a_few_steps_are_drawn_row_by_row():
+    model, matrix, rewards = ragged(1)
+    run = jm.trajectories(KEY, model.replace(initial=1), steps=2, batch=30)
+    assert (matrix[run.states, run.next_states] > 0).all() and len(set(run.states[1].tolist())) > 9
+    assert_allclose(run.rewards, rewards[run.states, run.next_states])
+
+
 def test_returns_take_a_gamma_and_a_lambda_for_each_step(either_float):
     rewards, values, lams = np.random.default_rng(0).random((3, 6, 2))
     gammas, exact = np.linspace(0, 1, 6), [values[-1]]

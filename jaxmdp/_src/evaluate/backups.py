@@ -25,7 +25,7 @@ def backup(
         model: an `MRP` or an `MDP`.
         gamma: the discount factor, from 0 to 1.
         values: V, of shape (S,). An entry of −inf is a dead end.
-        policy: probabilities (S, A) or integer actions (S,). An MRP takes none.
+        policy: probabilities (S, A), a `Softmax` or actions (S,). An MRP takes none.
         temperature: τ > 0 adds τ H(π(· | s)), the policy's entropy.
 
     Returns:

@@ -68,7 +68,7 @@ def evaluate(
     Args:
         model: an `MRP` or an `MDP`.
         gamma: the discount factor, from 0 to 1.
-        policy: probabilities (S, A) or integer actions (S,). An MRP takes none.
+        policy: probabilities (S, A), a `Softmax` or actions (S,). An MRP takes none.
         method: what one step is. "auto" is the solve that `values` uses, "direct" a dense LU solve,
             "iterative" one plain backup from zero, and "krylov" a round of BiCGSTAB, each twice as
             long as the last.

@@ -14,15 +14,15 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jaxmdp._src.bellman.dead_ends import has_survivor, if_any, minus_infinity
-from jaxmdp._src.bellman.operator import average
+from jaxmdp._src.bellman.operator import Bellman, average
 from jaxmdp._src.bellman.problem import Problem
 from jaxmdp._src.kernels import Chain
 from jaxmdp._src.kernels.graph import can_enter
 from jaxmdp._src.model.policy import probabilities_of
 from jaxmdp._src.support import staging
-from jaxmdp._src.support.arrays import is_integer
-from jaxmdp._src.support.derivatives import recomputed
-from jaxmdp._src.support.float64 import with_float64_value
+from jaxmdp._src.support.arrays import default_float, is_integer
+from jaxmdp._src.support.derivatives import recomputed, with_derivative
+from jaxmdp._src.support.float64 import in_float64, with_float64_value
 from jaxmdp._src.support.types import ActionMask, PerAction, PerState, Policy, Scalar, StateMask
 
 type Step = Callable[[Any, Chain, Policy], tuple[Any, Any]]
@@ -93,7 +93,24 @@ def _values(problem: Problem, time: int = 0) -> PerState:
             values
         ), None
 
-    return _scan(problem, back_up, problem.last_values, reverse=True, skip=time)[0]
+    def back_up_from_baseline(carry: tuple, chain: Chain, policy: Policy) -> tuple[tuple, None]:
+        """Values as a constant and a small rest, so that the policy meets only advantages."""
+        later, rest = carry
+        baseline = lax.stop_gradient(back_up(later, chain, policy)[0])
+        precise = in_float64(_advantages_between, bellman, baseline, later)
+        advantages = with_derivative(precise, bellman.lookahead(later))
+        rest = bellman.earned(advantages, policy) + bellman.discount.gamma * chain.expect(rest)
+        return (baseline, rest), None
+
+    last = problem.last_values
+    if not problem.is_softmax or default_float() == jnp.float64:
+        return _scan(problem, back_up, last, reverse=True, skip=time)[0]
+    start = lax.stop_gradient(last), last - lax.stop_gradient(last)
+    return jnp.add(*_scan(problem, back_up_from_baseline, start, reverse=True, skip=time)[0])
+
+
+def _advantages_between(bellman: Bellman, now: PerState, later: PerState) -> PerAction:
+    return bellman.advantages(later) + (later - now)[:, None]
 
 
 def _first_probabilities(problem: Problem) -> PerAction:

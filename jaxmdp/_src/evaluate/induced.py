@@ -16,7 +16,7 @@ def induced_mrp(mdp: MDP, policy: Input) -> MRP:
 
     Args:
         mdp: the model.
-        policy: probabilities (S, A) or integer actions (S,).
+        policy: probabilities (S, A), a `Softmax` or actions (S,).
 
     Returns:
         An `MRP`, stored as the MDP is: a sparse or function model stays one.

@@ -30,7 +30,7 @@ def state_occupancy(
     Args:
         model: an `MRP` or an `MDP`.
         gamma: the discount factor, from 0 to 1.
-        policy: probabilities (S, A) or integer actions (S,). An MRP takes none.
+        policy: probabilities (S, A), a `Softmax` or actions (S,). An MRP takes none.
         normalize: if false, drop the factor 1 − γ, which gives expected discounted visits. Only
             these exist at γ = 1, where the states in which episodes end count none.
         horizon: sum only this many terms. Normalising then divides by the sum of their weights.
@@ -60,7 +60,7 @@ def occupancy(
     Args:
         mdp: the model.
         gamma: the discount factor, from 0 to 1.
-        policy: probabilities (S, A) or integer actions (S,).
+        policy: probabilities (S, A), a `Softmax` or actions (S,).
         normalize: if false, drop the factor 1 − γ, which gives expected discounted visits. Only
             these exist at γ = 1, where the states in which episodes end count none.
         horizon: sum only this many terms. Normalising then divides by the sum of their weights.
@@ -112,7 +112,7 @@ def successor_matrix(model: Model, gamma: Input, policy: Input = None) -> Matrix
     Args:
         model: an `MRP` or an `MDP`.
         gamma: the discount factor, from 0 to 1.
-        policy: probabilities (S, A) or integer actions (S,). An MRP takes none.
+        policy: probabilities (S, A), a `Softmax` or actions (S,). An MRP takes none.
 
     Returns:
         M, a dense array of shape (S, S).

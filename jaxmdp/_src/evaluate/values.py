@@ -39,7 +39,7 @@ def values(
     Args:
         model: an `MRP` or an `MDP`.
         gamma: the discount factor, from 0 to 1.
-        policy: probabilities (S, A) or integer actions (S,). An MRP takes none.
+        policy: probabilities (S, A), a `Softmax` or actions (S,). An MRP takes none.
         temperature: τ > 0 adds τ H(π(· | s)), the policy's entropy, to each step's reward.
         horizon: count only this many rewards. The policy may then have time as its first axis.
         final_values: (S,), what each state is worth at the horizon. Terminal states are worth 0.
@@ -76,7 +76,7 @@ def expected_return(
     Args:
         model: an `MRP` or an `MDP`.
         gamma: the discount factor, from 0 to 1.
-        policy: probabilities (S, A) or integer actions (S,). An MRP takes none.
+        policy: probabilities (S, A), a `Softmax` or actions (S,). An MRP takes none.
         temperature: τ > 0 adds τ times the policy's entropy to each step's reward.
         horizon: count only this many rewards. The policy may then have time as its first axis.
         final_values: (S,), what each state is worth at the horizon.
@@ -111,7 +111,7 @@ def action_values(
     Args:
         mdp: the model.
         gamma: the discount factor, from 0 to 1.
-        policy: probabilities (S, A) or integer actions (S,).
+        policy: probabilities (S, A), a `Softmax` or actions (S,).
         temperature: τ > 0 makes V the entropy-regularised values.
         horizon: count only this many rewards, and give Q of the first decision.
         final_values: (S,), what each state is worth at the horizon.
@@ -148,7 +148,7 @@ def advantages(
     Args:
         mdp: the model.
         gamma: the discount factor, from 0 to 1.
-        policy: probabilities (S, A) or integer actions (S,).
+        policy: probabilities (S, A), a `Softmax` or actions (S,).
         temperature: τ > 0 makes Q and V the entropy-regularised ones.
         horizon: count only this many rewards, and give A of the first decision.
         final_values: (S,), what each state is worth at the horizon.

@@ -34,7 +34,7 @@ _WORTH_A_SECOND_PROGRAM = 2**23
 class Softmax:
     """The policy π(a | s) ∝ exp(logits[s, a]) over the legal actions. It goes where policies go.
 
-    Without a horizon, its gradient is formed from advantages: ρ(s, a) A(s, a) / (1 − γ) for J.
+    Its gradient is formed from advantages: ρ(s, a) A(s, a) / (1 − γ) for J.
     Through an ordinary softmax that is a difference of action values, whose digits float32 loses
     when the values are large.
 

@@ -51,7 +51,7 @@ def rollout(
     Args:
         key: a JAX random key. Both floats draw the same episodes from it.
         model: an MRP or an MDP.
-        policy: (S, A) probabilities or (S,) actions. Time may be its first axis.
+        policy: (S, A) probabilities, a `Softmax` or (S,) actions. Time may be its first axis.
             An MRP takes none.
         horizon: the number of steps, at most 10⁸. A long eager call shows progress and can be
             interrupted.
