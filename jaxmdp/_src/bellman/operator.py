@@ -124,7 +124,8 @@ class Bellman:
             largest = self.largest(table)
         is_best = self.legal & (table >= largest[:, None])
         ranks = jnp.broadcast_to(jnp.arange(last, -1, -1, dtype=dtype), table.shape)
-        return last - over_actions("max", jnp.multiply, is_best, ranks).astype(jnp.int32)
+        first = over_actions("max", lambda best, rank: jnp.where(best, rank, 0), is_best, ranks)
+        return last - first.astype(jnp.int32)
 
     def best(self, table: PerAction) -> PerState:
         """The value of choosing well. A terminal state earns no entropy."""

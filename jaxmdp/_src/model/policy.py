@@ -173,18 +173,21 @@ def _row_totals(policy: Any) -> tuple[Any, Any]:
 
 def _check_mask(model: Model, policy: Any, is_timed: bool = False) -> Any:
     xp = namespace(policy, model.parts.terminal, model.parts.legal)
-    allowed = (xp.asarray(model.parts.legal) + xp.asarray(model.parts.terminal)[:, None]) > 0
-    taken = policy > 0
+    legal, terminal = xp.asarray(model.parts.legal), xp.asarray(model.parts.terminal)[:, None] > 0
     if is_integer(policy):
-        actions = np.arange(model.num_actions, dtype=np.int32).reshape((1,) * policy.ndim + (-1,))
-        taken = policy[..., None].astype(np.int32) == actions
-    return require(
-        allowed | ~taken,
-        lambda *i: (
-            f"policy takes {model.labels.action(i[-1])} in {_place(model, i, is_timed)}, which is "
+        # One look-up for each state, since a pass over every action can cost more than a solve.
+        actions = xp.clip(policy.astype(np.int32), 0, model.num_actions - 1)[..., None]
+        legal = xp.take_along_axis(legal[(None,) * (policy.ndim - 1)], actions, -1)
+    allowed = (legal > 0) | terminal[(None,) * (legal.ndim - 2)]
+
+    def complain(*i: int) -> str:
+        action = int(policy[i[:-1]]) if is_integer(policy) else i[-1]
+        return (
+            f"policy takes {model.labels.action(action)} in {_place(model, i, is_timed)}, which is "
             "masked. Give it probability 0, as jaxmdp.softmax_policy does."
-        ),
-    )
+        )
+
+    return require(allowed if is_integer(policy) else allowed | ~(policy > 0), complain)
 
 
 def standardize(model: Model, policy: Policy | None) -> tuple[Policy, Flag]:
