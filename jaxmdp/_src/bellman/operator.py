@@ -114,18 +114,21 @@ class Bellman:
         return lax.optimization_barrier(self.masked(table))
 
     def argmax(self, table: PerAction) -> Actions:
-        """The first best action, in a form that fuses with the search for the largest entry."""
-        last, dtype = table.shape[1] - 1, jnp.int32
+        """The first best action. Unlike `jnp.argmax`, these forms run as vector code on a CPU."""
+        last = table.shape[1] - 1
         if last >= SHORT_AXIS:
-            table = self._stored(table)
-            # XLA's CPU backend has vector code for a maximum of floats, and none for integers.
-            largest, dtype = table.max(axis=1), jnp.float32 if last < 2**24 else jnp.int32
-        else:
-            largest = self.largest(table)
-        is_best = self.legal & (table >= largest[:, None])
-        ranks = jnp.broadcast_to(jnp.arange(last, -1, -1, dtype=dtype), table.shape)
-        first = over_actions("max", lambda best, rank: jnp.where(best, rank, 0), is_best, ranks)
-        return last - first.astype(jnp.int32)
+            table, dtype = self._stored(table), jnp.float32 if last < 2**24 else jnp.int32
+            is_best = self.legal & (table >= table.max(axis=1, keepdims=True))
+            ranks = jnp.arange(last, -1, -1, dtype=dtype)[None]
+            return last - jnp.where(is_best, ranks, 0).max(axis=1).astype(jnp.int32)
+        peak, actions = jnp.full(len(table), -jnp.inf), jnp.zeros(len(table), jnp.int32)
+        for action in range(last, -1, -1):
+            is_best = self.legal[:, action] & (table[:, action] >= peak)
+            peak, actions = (
+                jnp.where(is_best, table[:, action], peak),
+                jnp.where(is_best, action, actions),
+            )
+        return actions
 
     def best(self, table: PerAction) -> PerState:
         """The value of choosing well. A terminal state earns no entropy."""

@@ -201,8 +201,10 @@ class Problem:
         values = solve(self.system, rewards, may_cancel=False)
         if self.is_softmax:
             values = with_derivative(values, self._correction(lax.stop_gradient(values)))
-        is_zero = self.model.terminal if doomed is None else self.model.terminal | doomed
-        return self.finish(jnp.where(is_zero, 0, values), self.has_values)
+        # A failure has to reach the solve, or its gradient would be a plausible zero.
+        has_values, terminal = self.has_values, self.model.terminal
+        is_zero = terminal if doomed is None else terminal | (doomed & has_values)
+        return self.finish(jnp.where(is_zero, 0, values), has_values)
 
     def _correction(self, baseline: PerState) -> PerState:
         """V − `baseline`, by the performance difference lemma (Kakade and Langford, 2002).
