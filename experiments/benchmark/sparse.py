@@ -10,7 +10,7 @@ from functools import partial
 import jax
 import numpy as np
 import scipy.sparse
-from scipy.sparse.linalg import bicgstab, spsolve
+from scipy.sparse.linalg import bicgstab, splu, spsolve
 
 import jaxmdp as jm
 from experiments.benchmark import models
@@ -57,14 +57,40 @@ def survey(size: int, seed: int) -> None:
             print(f"| {function.__name__}, γ = {gamma} | {' | '.join(cells)} |", flush=True)
 
 
+def survey_goal(size: int) -> None:
+    """An open grid with one goal, whose values and visits span up to 300 orders of magnitude."""
+    side = math.isqrt(size)
+    layout = ["S" + "." * (side - 1), *["." * side] * (side - 2), "." * (side - 1) + "G"]
+    mdp = jm.examples.gridworld(layout, slip=0.2)
+    rows, policy = models.as_scipy(mdp), jax.numpy.full((mdp.num_states, 4), 0.25)
+    chain = sum(rows[action::4] for action in range(4)) / 4
+    sides = np.array(mdp.rewards).mean(axis=1), np.array(mdp.initial)
+    ours = jm.values, partial(jm.state_occupancy, normalize=False)
+    cells = []
+    for function, rhs, transpose in zip(ours, sides, "NT", strict=True):
+        for gamma in (0.9, 0.9999):
+            system = (scipy.sparse.eye_array(len(rhs)) - gamma * chain).tocsc()
+            mine = measure(partial(function, mdp, gamma, policy), 0.3)
+            other = measure(lambda s=system, b=rhs, t=transpose: splu(s).solve(b, t), 0.3)
+            cells.append(comparison(mine, other, 1e-7))
+    print(f"| {mdp.num_states:,} | {' | '.join(cells)} |", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sizes", type=int, nargs="+", default=[900, 10_000, 90_000])
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--goal", action="store_true", help="time grids with a single reward")
     options = parser.parse_args()
     jax.config.update("jax_enable_x64", True)
+    if options.goal:
+        print(
+            "| States | Values, γ = 0.9 | 0.9999 | Occupancy, γ = 0.9 | 0.9999 |\n"
+            + "|---" * 5
+            + "|"
+        )
     for size in options.sizes:
-        survey(size, options.seed)
+        survey_goal(size) if options.goal else survey(size, options.seed)
 
 
 if __name__ == "__main__":

@@ -3,8 +3,8 @@
 matplotlib is imported by the first call, so the rest of the package works without it.
 """
 
-from jaxmdp.plot.accuracy import convergence, estimates
 from jaxmdp.plot.curves import along_gamma, optimization
+from jaxmdp.plot.errors import convergence, estimates
 from jaxmdp.plot.maps import occupancy, values
 
 __all__ = ["along_gamma", "convergence", "estimates", "occupancy", "optimization", "values"]

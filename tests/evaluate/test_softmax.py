@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose
 
 import jaxmdp as jm
 from tests.forms import FORMS
+from tests.oracle import assert_close
 
 RANDOM = np.random.default_rng(0)
 # Numbers that float32 holds exactly, so that the oracle has the very same model.
@@ -60,6 +61,11 @@ def test_float32_gradients_survive_a_long_horizon(float32):
 
     model, policy = jm.MDP(P, R + 1000), jm.Softmax(LOGITS)
     slope = jax.grad(jm.expected_return, 2)(model, 1.0, policy, horizon=200).logits
+
+    def through_occupancy(policy):
+        return (jm.occupancy(model, 1.0, policy, horizon=200, normalize=False) * (R + 1000)).sum()
+
+    assert_close(jax.grad(through_occupancy)(policy).logits, gradient(total, LOGITS), 1e-4)
     assert_allclose(slope, gradient(total, LOGITS), rtol=1e-4)
 
 

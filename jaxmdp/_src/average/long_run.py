@@ -34,6 +34,11 @@ class AverageReward(NamedTuple):
         bias: (S,) the total by which rewards exceed the gain, and −inf where the gain is. Its
             long-run mean is 0 from every state.
         distribution: (S,) the share of time spent in each state, from the model's `initial`.
+
+    Example:
+        >>> import jaxmdp as jm
+        >>> jm.average_reward(jm.MRP([[0, 1], [1, 0]], [1, 3])).gain.tolist()
+        [2.0, 2.0]
     """
 
     gain: PerState

@@ -50,6 +50,11 @@ class AverageSolution(NamedTuple):
         actions: (S,) the same policy as integers.
         converged: false if `max_steps` ran out.
         steps: how many policies were tested for an improvement.
+
+    Example:
+        >>> import jaxmdp as jm
+        >>> jm.solve_average(jm.MDP([[[1.0]] * 2], [[1, 3]])).actions.tolist()
+        [1]
     """
 
     gain: PerState

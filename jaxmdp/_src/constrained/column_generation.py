@@ -67,6 +67,11 @@ class ConstrainedSolution(NamedTuple):
         multipliers: (C,) the return gained for each further unit of a budget, and 0 where that does
             not bind.
         occupancy: (S, A), normalised, except at γ = 1, where it is the expected visits.
+
+    Example:
+        >>> import jaxmdp as jm
+        >>> jm.solve_constrained(jm.MDP([[[1.0]] * 2], [[1, 3]]), 0.5, [[[0, 1]]], [0.5]).costs
+        Array([0.5], dtype=float32)
     """
 
     policy: PerAction

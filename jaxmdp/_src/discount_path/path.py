@@ -41,6 +41,11 @@ class DiscountPath(NamedTuple):
         breakpoints: (K,) increasing gammas. Always NumPy float64, to hold those close to 1.
         policies: (K + 1, S, A) one-hot probabilities. The last policy is Blackwell optimal.
         actions: (K + 1, S) the same policies as integers.
+
+    Example:
+        >>> import jaxmdp as jm
+        >>> jm.discount_path(jm.MDP([[[1.0]] * 2], [[1, 3]])).actions.tolist()
+        [[1]]
     """
 
     breakpoints: Float[np.ndarray, "K"]

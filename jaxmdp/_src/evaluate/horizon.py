@@ -49,6 +49,10 @@ def first_decision(problem: Problem) -> tuple[Float[Array, "2 S A"], Any, Any]:
 def occupancy_within(problem: Problem, normalize: bool) -> PerAction:
     """Σ_t γ^t Pr(s_t = s, a_t = a), divided by Σ_t γ^t if `normalize`."""
     visits, total = with_float64_value(_visits, problem)
+    if problem.is_softmax and default_float() == jnp.float32:
+        # No logit changes the total mass. Saying so takes any large constant out of a gradient.
+        mass = _visits(replace(problem, policy=lax.stop_gradient(problem.policy)))[0].sum()
+        visits = with_derivative(visits, visits * (mass / jnp.maximum(visits.sum(), 1e-30)))
     has_ended = problem.model.terminal & problem.discount.is_one
     return problem.finish(visits / total if normalize else jnp.where(has_ended[:, None], 0, visits))
 
@@ -161,9 +165,8 @@ def _visits(problem: Problem) -> tuple[PerAction, Scalar]:
         visits += mass[:, None] * probabilities_of(model, policy)
         return (gamma * chain.push(mass), visits, 1 + gamma * total), None
 
-    return _scan(problem, advance, (model.initial, jnp.zeros(model.kernel.shape), jnp.zeros(())))[
-        0
-    ][1:]
+    start = model.initial, jnp.zeros(model.kernel.shape), jnp.zeros(())
+    return _scan(problem, advance, start)[0][1:]
 
 
 def _distributions(problem: Problem) -> Float[Array, "T S"]:

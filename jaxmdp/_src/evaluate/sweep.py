@@ -92,7 +92,7 @@ def sweep(
         lambda stack: jax.ShapeDtypeStruct(stack.shape[1:], jnp.result_type(stack)), arguments
     )
     member = taking_discount(of, first, *examples)
-    grid = _Grid(model, arguments[0], policies, member, mesh, has_policy_axis, first.kernel.size)
+    grid = _Sweep(model, arguments[0], policies, member, mesh, has_policy_axis, first.kernel.size)
 
     results, failed = _compute(grid)
     if not is_traced(grid, results) and np.asarray(failed).any():
@@ -134,7 +134,7 @@ def _is_batch(policies: Any, model: Model) -> bool:
 
 
 @pytree
-class _Grid:
+class _Sweep:
     model: Model
     discounts: Discount
     policies: Any
@@ -174,7 +174,7 @@ def _member(
     return result, jnp.array([looks_poisoned(leaf) for leaf in jax.tree.leaves(result)]).any()
 
 
-def _compute(grid: _Grid) -> tuple[PyTree, Array]:
+def _compute(grid: _Sweep) -> tuple[PyTree, Array]:
     """The results, and the members that seem to have failed."""
     shapes = _whole.eval_shape(grid)
     for leaf in jax.tree.leaves(shapes):
@@ -204,7 +204,7 @@ def _compute(grid: _Grid) -> tuple[PyTree, Array]:
     )
 
 
-def _tile(grid: _Grid, discounts: Discount, policies: Any) -> tuple[PyTree, Array]:
+def _tile(grid: _Sweep, discounts: Discount, policies: Any) -> tuple[PyTree, Array]:
     along_gammas, over_policies = jax.vmap(_member, (None, None, 0, None)), (None, None, None, 0)
 
     def by_policy(policies: Any, shared: tuple[Any, Model, Discount]) -> PyTree:
@@ -225,12 +225,12 @@ def _tile(grid: _Grid, discounts: Discount, policies: Any) -> tuple[PyTree, Arra
 
 
 @entry_point
-def _whole(grid: _Grid) -> tuple[PyTree, Array]:
+def _whole(grid: _Sweep) -> tuple[PyTree, Array]:
     return _tile(grid, grid.discounts, grid.policies)
 
 
 @entry_point(donate_argnames="filled")
-def _fill(grid: _Grid, filled: PyTree, corner: Int[Any, "2"]) -> PyTree:
+def _fill(grid: _Sweep, filled: PyTree, corner: Int[Any, "2"]) -> PyTree:
     """Compute one tile. Slices are clamped, so the last one overlaps instead of being short."""
 
     def part(tree: PyTree, axis: int) -> PyTree:
@@ -248,11 +248,11 @@ def _fill(grid: _Grid, filled: PyTree, corner: Int[Any, "2"]) -> PyTree:
 
 
 @entry_point
-def _fill_all(grid: _Grid, filled: PyTree, corners: Int[Any, "N 2"]) -> PyTree:
+def _fill_all(grid: _Sweep, filled: PyTree, corners: Int[Any, "N 2"]) -> PyTree:
     return lax.scan(lambda filled, corner: (_fill(grid, filled, corner), None), filled, corners)[0]
 
 
-def _explain(grid: _Grid, of: Callable[..., PyTree], *index: int) -> None:
+def _explain(grid: _Sweep, of: Callable[..., PyTree], *index: int) -> None:
     """Run one member alone, so that it raises its own error."""
     model, place = grid.model, ""
     if _is_stack(model):

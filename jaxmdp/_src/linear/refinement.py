@@ -43,7 +43,7 @@ type Corrector = Callable[[PerState, Scalar, Any], Correction]
 """(a residual, the norm to which it should be cut, memory) -> a correction."""
 
 
-class _Round(NamedTuple):
+class _Refinement(NamedTuple):
     high: PerState
     low: PerState
     lifetime: Scalar
@@ -65,7 +65,7 @@ def refine(
     equation, discount = equation.magnified(), equation.discount
     zeros, is_unpaid = jnp.zeros_like(start), (equation.rhs == 0).all()
 
-    def advance(state: _Round) -> _Round:
+    def advance(state: _Refinement) -> _Refinement:
         # A first pass solves for the expected number of steps, if the lifetime is not known.
         is_counting = jnp.isinf(state.lifetime) & discount.near_one
         rhs = jnp.where(is_counting, equation.restrict(zeros + 1), equation.rhs)
@@ -83,7 +83,7 @@ def refine(
         level = equation.norm(failing)
         wanted = jnp.maximum(jnp.where(is_counting, 0.25, wanted), _DEEPEST_CUT * level)
 
-        def corrected() -> _Round:
+        def corrected() -> _Refinement:
             change, gave_up, memory = correct(failing, wanted, state.memory)
             moved = low + change
             # The high part stays still once it is right, so that the rounding of its residual does.
@@ -99,7 +99,7 @@ def refine(
                 memory=memory,
             )
 
-        def passed() -> _Round:
+        def passed() -> _Refinement:
             # If (I − γP) steps ≥ ½ in every state, the true count is at most twice `steps`.
             counted = _first_round(zeros, jnp.maximum(2 * size, 1), state.memory)
             done = state._replace(accepted=jnp.isfinite(size), rounds=jnp.int32(_MOST_ROUNDS))
@@ -107,7 +107,7 @@ def refine(
 
         return lax.cond(level == 0, passed, corrected)
 
-    def unfinished(state: _Round) -> Flag:
+    def unfinished(state: _Refinement) -> Flag:
         return is_due & (state.setbacks < _MOST_SETBACKS) & (state.rounds < _MOST_ROUNDS)
 
     is_due, lifetime = ~equation.has_bad_input & ~is_unpaid, 1 / discount.complement
@@ -123,9 +123,9 @@ def refine(
     return solution / equation.unit, accepted | (is_unpaid & discount.is_valid), last.memory
 
 
-def _first_round(start: PerState, lifetime: Scalar, memory: Any) -> _Round:
+def _first_round(start: PerState, lifetime: Scalar, memory: Any) -> _Refinement:
     zero, unknown = jnp.int32(0), jnp.full((), jnp.inf, float)
-    return _Round(
+    return _Refinement(
         start, jnp.zeros_like(start), lifetime, unknown, zero, zero, jnp.bool_(False), memory
     )
 

@@ -28,6 +28,10 @@ DENSE_LU_PRODUCTS = 0.2
 """A dense LU takes as long as this many matrix-vector products for each state."""
 SPARSE_LU_VISITS = 1500
 """The sparse LU of a mesh takes as long as visiting this many transitions for each state."""
+SCATTER_COST = 2
+"""A transposed sparse product scatters, which takes this many times as long as gathering."""
+FEW_SOURCES = 0.01
+"""With rewards in under this share of a mesh's states, its values span many orders of magnitude."""
 SPARSE_BACKUPS = 150
 """A sparse chain that needs more backups than this is solved sooner by BiCGSTAB."""
 FEWEST_BACKUPS = 25

@@ -69,6 +69,11 @@ class Optimization(NamedTuple):
         history: (T,) the objective as each step of this call began, so the first is the start's.
         records: `record(policy)` at the same moments as `history`, with time as the first axis.
         optimizer_state: what `start` needs to go on.
+
+    Example:
+        >>> import jaxmdp as jm
+        >>> jm.optimize_policy(jm.MDP([[[1, 0], [0, 1]]] * 2, [1, 2]), 0.5, steps=5).history.shape
+        (5,)
     """
 
     policy: PerAction

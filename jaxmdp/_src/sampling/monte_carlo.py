@@ -52,6 +52,13 @@ class Estimate(NamedTuple):
         std_errors: (S,) the standard error of each mean. It is infinite for a single episode.
         truncation_bound: the most that stopping episodes early can have moved any value.
         horizon: the length of the longest episode.
+
+    Example:
+        >>> import jax
+        >>> import jaxmdp as jm
+        >>> model, key = jm.MRP([[1.0]], [1]), jax.random.key(0)
+        >>> jm.monte_carlo(key, model, 0.5, episodes=10, horizon=3).std_errors.tolist()
+        [0.0]
     """
 
     values: PerState

@@ -33,6 +33,13 @@ class Rollout(NamedTuple):
         states: (T,) the state in which each step begins.
         actions: (T,) the action taken there, which is 0 in an MRP.
         rewards: (T,) what each step paid.
+
+    Example:
+        >>> import jax
+        >>> import jaxmdp as jm
+        >>> chain = jm.MRP([[0, 1], [0, 1]], [5, 0], terminal=[1])
+        >>> jm.rollout(jax.random.key(0), chain, horizon=3).states.tolist()
+        [0, 1, 1]
     """
 
     states: Int[Array, "T"]

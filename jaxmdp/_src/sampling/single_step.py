@@ -29,6 +29,12 @@ class Outcome(NamedTuple):
         next_state: the state reached.
         reward: what the step paid.
         terminated: whether `next_state` is terminal.
+
+    Example:
+        >>> import jax
+        >>> import jaxmdp as jm
+        >>> int(jm.step(jax.random.key(0), jm.MRP([[0, 1], [0, 1]], [5, 0]), 0).next_state)
+        1
     """
 
     next_state: Int[Array, "..."]

@@ -32,6 +32,13 @@ class Trajectories(NamedTuple):
         next_states: the state that it reached, before any restart.
         terminated: whether that state is terminal.
         truncated: whether the episode was instead cut off there by the model's `time_limit`.
+
+    Example:
+        >>> import jax
+        >>> import jaxmdp as jm
+        >>> chain = jm.MRP([[0, 1], [0, 1]], [5, 0], terminal=[1])
+        >>> jm.trajectories(jax.random.key(0), chain, steps=2).terminated.tolist()
+        [True, True]
     """
 
     states: Int[Array, "T *B"]

@@ -19,7 +19,16 @@ MOST_STEPS = 10**8
 
 
 class ConvergenceError(ValueError):
-    """There is no finite answer, or it could not be found to the accuracy promised."""
+    """There is no finite answer, or it could not be found to the accuracy promised.
+
+    Example:
+        >>> import jaxmdp as jm
+        >>> try:
+        ...     jm.values(jm.MRP([[1.0]], [1]), 1)
+        ... except jm.ConvergenceError as error:
+        ...     print(str(error)[:32])
+        At gamma = 1, state 0 never ends
+    """
 
 
 def require(

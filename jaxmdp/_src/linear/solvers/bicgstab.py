@@ -21,6 +21,7 @@ damp the oscillating modes that make BiCGSTAB break down, and save work on vecto
 _FIRST_ROUND = 1024
 """The products after which a round is judged. Each further round is twice as long."""
 _DIVERGED = 1e8
+_PATIENCE = 30
 
 
 def bicgstab(group: Group, so_far: Attempt) -> Attempt:
@@ -38,7 +39,9 @@ def _within(budget: int | None, group: Group, so_far: Attempt) -> Attempt:
         inverse = Preconditioner.of(equation, on_cpu=group.on_cpu)
 
         def corrector(residual: PerState, wanted: Scalar, left: Count) -> Correction:
-            change, has_arrived, left = correct(inverse, residual, wanted, left)
+            change, has_arrived, left = correct(
+                inverse, residual, wanted, left, budget is None and equation.slack == 0
+            )
             return Correction(change, ~has_arrived, left)
 
         left = products_before_lu(inverse) if budget is None else jnp.int32(budget)
@@ -49,11 +52,16 @@ def _within(budget: int | None, group: Group, so_far: Attempt) -> Attempt:
 
 
 def products_before_lu(inverse: Preconditioner) -> Count:
-    """As many as an LU costs, and none where a residual would have to fall to its rounding."""
+    """As many as an LU costs, and none where BiCGSTAB would need many rounds of refinement."""
     equation, kernel = inverse.equation, inverse.equation.chain.kernel
-    products = max(tuning.SPARSE_LU_VISITS * kernel.shape[0] // kernel.size, 8 * _SAFE_POWER)
+    visits = tuning.SPARSE_LU_VISITS // (tuning.SCATTER_COST if equation.transpose else 1)
+    products = max(visits * kernel.shape[0] // kernel.size, 8 * _SAFE_POWER)
+    # From a few sources, a chain that backups could not solve leaves values of every size.
+    is_sparse = (equation.rhs != 0).mean() < tuning.FEW_SOURCES
     is_exact = (equation.slack == 0) | equation.discount.is_one
-    is_futile = equation.discount.is_near_one & is_exact & ~jnp.asarray(inverse.is_banded)
+    is_futile = (
+        is_exact & (equation.discount.is_near_one | is_sparse) & ~jnp.asarray(inverse.is_banded)
+    )
     return jnp.where(is_futile, 0, products).astype(jnp.int32)
 
 
@@ -69,11 +77,16 @@ class _Round(NamedTuple):
 
 
 def correct(
-    inverse: Preconditioner, rhs: PerState, wanted: Scalar, budget: Count
+    inverse: Preconditioner,
+    rhs: PerState,
+    wanted: Scalar,
+    budget: Count,
+    hurries: Flag | bool = False,
 ) -> tuple[PerState, Flag, Count]:
     """A solution for `rhs`, whether its residual fell to `wanted`, and the budget that is left.
 
     A round of BiCGSTAB that falters is followed by one of plain steps, which always converge.
+    If it `hurries`, it gives up as soon as it falls behind the pace that its budget needs.
     """
     equation = inverse.equation
     longest = min(max(2**21, 256 * len(rhs)), UNLIMITED // 4)
@@ -83,14 +96,17 @@ def correct(
 
     def advance(state: _Round) -> _Round:
         steps = jnp.minimum(state.length, state.left) // (2 * state.power)
-        end = _iterate(inverse, state, wanted, jnp.maximum(steps, 1))
+        steps = jnp.maximum(steps, 1)
+        pace = jnp.where(hurries, (wanted / state.norm) ** (2 * state.power / state.left), 1)
+        end = _iterate(inverse, state, wanted, steps, pace)
+        is_late = hurries & (end.steps < steps) & (end.best_norm > wanted)
         falters = end.best_norm > state.norm / 10
         backs_up = falters & (state.power == _SAFE_POWER) & ~state.is_backing_up
         return _Round(
             state.solution + end.best_solution,
             end.best_residual,
             end.best_norm,
-            state.left - 2 * state.power * jnp.maximum(end.steps, 1),
+            jnp.where(is_late, 0, state.left - 2 * state.power * jnp.maximum(end.steps, 1)),
             jnp.where(backs_up, 1, 2) * state.length,
             jnp.where(falters, _SAFE_POWER, state.power),
             backs_up,
@@ -109,7 +125,7 @@ def correct(
     return scale * end.solution, end.norm <= wanted, end.left
 
 
-class _Iterate(NamedTuple):
+class _Krylov(NamedTuple):
     solution: PerState
     residual: PerState
     direction: PerState
@@ -121,13 +137,15 @@ class _Iterate(NamedTuple):
     steps: Count
 
 
-def _iterate(inverse: Preconditioner, begun: _Round, wanted: Scalar, max_steps: Count) -> _Iterate:
+def _iterate(
+    inverse: Preconditioner, begun: _Round, wanted: Scalar, max_steps: Count, pace: Scalar
+) -> _Krylov:
     """One round. With α = ω = 1 and β = 0, its steps are those of the preconditioner alone."""
     equation, rhs, is_plain = inverse.equation, begun.residual, begun.is_backing_up
     # A sparse right-hand side is soon orthogonal to the residuals, so it makes a poor shadow.
     shadow = rhs + begun.norm / len(rhs) * scrambled(len(rhs))
 
-    def advance(state: _Iterate) -> _Iterate:
+    def advance(state: _Krylov) -> _Krylov:
         stride, image = inverse.apply(state.direction, begun.power)
         alpha = jnp.where(is_plain, 1, state.overlap / dot(shadow, image))
         halfway = state.residual - alpha * image
@@ -139,7 +157,7 @@ def _iterate(inverse: Preconditioner, begun: _Round, wanted: Scalar, max_steps: 
         overlap, norm = dot(shadow, residual), equation.norm(residual)
         beta = jnp.where(is_plain, 0, overlap / state.overlap * alpha / omega)
         better = (norm < state.best_norm) | is_plain
-        return _Iterate(
+        return _Krylov(
             solution,
             residual,
             residual + beta * (state.direction - omega * image),
@@ -151,12 +169,13 @@ def _iterate(inverse: Preconditioner, begun: _Round, wanted: Scalar, max_steps: 
             state.steps + 1,
         )
 
-    def unfinished(state: _Iterate) -> Flag:
+    def unfinished(state: _Krylov) -> Flag:
         healthy = state.norm < _DIVERGED * state.best_norm
+        healthy &= state.best_norm <= _PATIENCE * begun.norm * pace**state.steps
         return (state.best_norm > wanted) & healthy & (state.steps < max_steps)
 
     zero, norm = jnp.zeros_like(rhs), begun.norm
-    start = _Iterate(zero, rhs, rhs, dot(shadow, rhs), norm, zero, rhs, norm, jnp.int32(0))
+    start = _Krylov(zero, rhs, rhs, dot(shadow, rhs), norm, zero, rhs, norm, jnp.int32(0))
     return lax.while_loop(unfinished, advance, start)
 
 

@@ -52,7 +52,9 @@ def sparse_lu_or_bicgstab(group: Group, so_far: Attempt) -> Attempt:
             )
             is_declined = ticket == superlu.DECLINED
             budget = jnp.where(is_declined, 0 if has_dense_fallback else UNLIMITED, left)
-            iterated, has_arrived, left = correct(inverse, residual, wanted, budget)
+            iterated, has_arrived, left = correct(
+                inverse, residual, wanted, budget, ~is_declined & (equation.slack == 0)
+            )
             memory = jnp.where(has_arrived, left, 0), ticket
             return Correction(change + iterated, is_declined & ~has_arrived, memory)
 
