@@ -1,7 +1,6 @@
 """Projected, finite-horizon and natural ascent, against steps worked out in NumPy."""
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
@@ -70,7 +69,7 @@ def test_the_natural_gradient_of_a_linear_policy():
     slope = gradient(lambda w: exact(features @ w)[0].mean(), weights)
 
     def step(params):
-        options = {"policy": lambda w: jnp.asarray(features) @ w["w"], "optimizer": optax.sgd(1)}
+        options = {"policy": lambda w: jm.Softmax(features @ w["w"]), "optimizer": optax.sgd(1)}
         return jm.optimize_policy(
             jm.MDP(P, R), 0.9, steps=1, natural=True, params=params, **options
         )

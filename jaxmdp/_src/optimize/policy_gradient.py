@@ -17,7 +17,7 @@ from jaxmdp._src.linear import Discount
 from jaxmdp._src.model import MDP, read_gamma
 from jaxmdp._src.model.alignment import aligned
 from jaxmdp._src.model.gamma import taking_discount
-from jaxmdp._src.model.policy import softmax_of
+from jaxmdp._src.model.policy import Softmax, softmax_of
 from jaxmdp._src.model.process import check_model, in_default_float
 from jaxmdp._src.optimize import optimizers
 from jaxmdp._src.optimize.ascent import Ascent, Carry, Trace
@@ -122,8 +122,8 @@ def optimize_policy(
             the γ whose 1 / (1 − γ) is their total weight, so the default is the H-step return.
         params: where to begin. Without `policy` these are the logits, by default 0, or if
             `projected` the probabilities, by default uniform.
-        policy: maps `params`, a pytree of floats or an Equinox module, to (S, A) logits, not
-            probabilities. The softmax is taken here, over the legal actions.
+        policy: maps `params`, a pytree of floats or an Equinox module, to (S, A) logits or a
+            `Softmax`, not to probabilities. The softmax is taken here, over the legal actions.
         start: an earlier result to go on from, given the same `optimizer` and `policy`.
         record: maps each step's (S, A) probabilities to any arrays, which become `records`.
 
@@ -240,7 +240,8 @@ def _call(logits_of: Partial, params: PyTree) -> PerAction:
 
 
 def _logits(assemble: Callable[[PyTree], PyTree], policy: Partial, floats: PyTree) -> PerAction:
-    return jnp.asarray(policy(assemble(floats)), float)
+    logits = policy(assemble(floats))
+    return jnp.asarray(logits.logits if isinstance(logits, Softmax) else logits, float)
 
 
 def _first_params(params: PyTree, start: Optimization | None, policy: Any, *table: Any) -> PyTree:
