@@ -87,8 +87,25 @@ def test_a_long_run_that_rests_on_underflow_is_refused(float32, form, back):
         assert np.isnan(jax.jit(jm.average_reward)(chain).gain).all()
 
 
+def test_a_total_that_rests_on_underflow_is_refused(float32):
+    # State 0 is worth 1, but in float32 it would seem to stay for ever and be worth 0.
+    chain = jm.MRP([[1, 1e-45, 0], [0, 0, 1], [0, 0, 1]], [0, 1, 0])
+    with pytest.raises(ValueError, match="float64"):
+        jm.values(chain, 1)
+
+
 def test_underflow_is_judged_for_the_policy_at_hand(float32):
     mdp = jm.MDP([[[1, 1e-300], [0.5, 0.5]], [[1e-300, 1], [0.5, 0.5]]], [0, 1])
     assert jm.average_reward(mdp, [1, 1]).distribution.tolist() == [0.5, 0.5]
     with pytest.raises(ValueError, match="float64"):
         jm.average_reward(mdp, [0, 0])
+
+
+@pytest.mark.parametrize("factored", [False, True])
+def test_a_policy_whose_underflow_decides_the_long_run_is_refused(float32, factored):
+    moves = jm.PostDecision([[0, 1]] * 2, np.eye(2)) if factored else [np.eye(2)] * 2
+    mdp = jm.MDP(moves, [0, 1], initial=0)
+    with pytest.raises(ValueError, match="float64"):
+        jm.stationary_distribution(mdp, [[1, 1e-45], [3e-45, 1]])
+    if not factored:
+        assert jm.average_reward(mdp, [[1e-45, 1], [1e-45, 1]]).distribution.tolist() == [0, 1]

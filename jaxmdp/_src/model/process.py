@@ -35,6 +35,7 @@ from jaxmdp._src.support.arrays import (
     to_host,
 )
 from jaxmdp._src.support.checks import check_fits, require
+from jaxmdp._src.support.probabilities import clean_probabilities, is_clean
 from jaxmdp._src.support.summary import describe
 from jaxmdp._src.support.types import ActionMask, Flag, Input, PerAction, PerState, StateMask
 
@@ -160,15 +161,17 @@ class Model:
         Returns whether they are safe, if that is traced. `policy` is as `read_policy` returns it.
         """
         underflow = to_host(self.parts.underflow)
-        if not is_traced(self, policy) and policy is not None and underflow != Underflow.NONE:
+        is_known = policy is not None and not is_traced(self, policy)
+        if is_known and (underflow != Underflow.NONE or not is_clean(policy)):
             policy, actions = np.asarray(policy), np.arange(self.num_actions)
-            played = policy[:, None] == actions if is_integer(policy) else policy > 0
+            table = policy[:, None] == actions if is_integer(policy) else policy
+            played = clean_probabilities(table.astype(float), self.num_actions)
             underflow = np.array(assess_underflow(self.kernel, played))
         return require(
             underflow != Underflow.DECISIVE,
             lambda: (
-                "The long run of this model depends on probabilities below 1e-38, which float32 "
-                "cannot hold. Build it in float64, after "
+                "The long run depends on transitions or actions with probabilities below 1e-38, "
+                "which float32 cannot hold. Build the model in float64, after "
                 "jax.config.update('jax_enable_x64', True), or use a gamma below 1."
             ),
         )

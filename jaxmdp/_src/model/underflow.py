@@ -9,7 +9,7 @@ from enum import IntEnum
 import jax
 import numpy as np
 import scipy.sparse
-from jaxtyping import Bool, Int
+from jaxtyping import Int, Real
 from scipy.sparse.csgraph import connected_components
 
 from jaxmdp._src.kernels import Factored, Storage
@@ -30,8 +30,11 @@ class Underflow(IntEnum):
     DECISIVE = 2
 
 
-def assess_underflow(kernel: Storage, played: Bool[np.ndarray, "S A"]) -> Underflow:
-    """Decisive if the chain of the `played` actions has fewer closed classes than it seems to."""
+def assess_underflow(kernel: Storage, played: Real[np.ndarray, "S A"]) -> Underflow:
+    """Decisive if the chain of the `played` actions has fewer closed classes than it seems to.
+
+    `played` is a mask, or probabilities in which −0.0 marks those that underflowed.
+    """
     if isinstance(kernel, Factored) and not is_traced(kernel):
         return _assess_factors(to_host(kernel), played)
     if (entries := host_entries(kernel)) is None:
@@ -39,23 +42,24 @@ def assess_underflow(kernel: Storage, played: Bool[np.ndarray, "S A"]) -> Underf
     return _assess(_played_edges(entries, played), kernel.shape[0])
 
 
-def _played_edges(entries: tuple[np.ndarray, ...], played: Bool[np.ndarray, "S A"]) -> list:
+def _played_edges(entries: tuple[np.ndarray, ...], played: Real[np.ndarray, "S A"]) -> list:
     rows, targets, probabilities = entries
-    is_played = played.ravel()[rows]
+    weights = played.ravel()[rows]
+    is_played = (weights > 0) | np.signbit(weights)
+    probabilities = np.where(np.signbit(weights), -0.0, probabilities * weights)
     return [column[is_played] for column in (rows // played.shape[1], targets, probabilities)]
 
 
-def _assess_factors(kernel: Factored, played: Bool[np.ndarray, "S A"]) -> Underflow:
+def _assess_factors(kernel: Factored, played: Real[np.ndarray, "S A"]) -> Underflow:
     """The graph has a layer of nodes before each factor, and as many closed classes as P has."""
     stages, num_states = kernel.then.stages(), kernel.shape[0]
     tables = kernel.lottery, *(stage.factor for stage in stages)
-    if not any(np.signbit(leaf).any() for leaf in jax.tree.leaves(tables)):
+    if not any(np.signbit(leaf).any() for leaf in jax.tree.leaves((tables, played))):
         return Underflow.NONE
     if kernel.then.size > _MOST_EDGES:
         return Underflow.DECISIVE
-    layers = [
-        _played_edges(host_entries(kernel.lottery) or (), played & (kernel.absorbing == 0)[:, None])
-    ]
+    played = np.where(kernel.absorbing[:, None] == 0, played, 0)
+    layers = [_played_edges(host_entries(kernel.lottery) or (), played)]
     sizes = [num_states]
     for factor, before, width, behind in stages:
         rows, columns, chances = (column[:, None] for column in host_entries(factor) or ())
