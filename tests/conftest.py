@@ -33,7 +33,10 @@ def float32(float64):
         yield
 
 
-@pytest.fixture(params=[np.float32, np.float64], ids=["float32", "float64"])
+@pytest.fixture(
+    params=[np.float32, pytest.param(np.float64, marks=pytest.mark.thorough)],
+    ids=["float32", "float64"],
+)
 def either_float(request, float64):
     """Runs a test in both floats, and gives the relative accuracy that values should have."""
     with jax.enable_x64(request.param == np.float64):

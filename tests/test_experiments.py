@@ -79,6 +79,7 @@ def test_tour(run):
     assert first < 0.1 < best and abs(reached - best) < 1e-3
 
 
+@pytest.mark.thorough
 def test_policy_gradients(run):
     output = run("policy_gradients")
     assert max(after(output, "  plain")) < 1e-6
@@ -87,6 +88,7 @@ def test_policy_gradients(run):
     assert all(1 <= count < 100 for count in after(output, "natural"))
 
 
+@pytest.mark.thorough
 def test_value_polytope(run):
     output = run("value_polytope")
     staying = np.array([[0.95, 0.05], [0.05, 0.95]])
@@ -96,6 +98,7 @@ def test_value_polytope(run):
     assert after(output, "natural:") < after(output, "plain:")
 
 
+@pytest.mark.thorough
 def test_discount_path(run):
     # Each breakpoint equates two discounted prizes: γ = 3γ², 1 = 3γ³ and 3 = 5γ².
     found = re.findall(rf"at γ = ({NUMBER}), cell (.*)", run("discount_path"))
@@ -108,6 +111,7 @@ def test_discount_path(run):
     )
 
 
+@pytest.mark.thorough
 def test_exploration_and_budgets(run):
     output = run("exploration_and_budgets")
     (cells,) = after(output, "out of")
@@ -129,6 +133,7 @@ def test_bus_engine_gives_rusts_estimates(run):
     assert_allclose([cost_error, theta_error], [1.351, 0.554], atol=2e-3)
 
 
+@pytest.mark.thorough
 def test_aiyagari(run):
     output = run("aiyagari")
     rate, steps = after(output, "clears at")
@@ -143,6 +148,7 @@ def test_the_tutorial_is_stored_without_outputs():
     assert not any(cell.get("outputs") or cell.get("execution_count") for cell in cells)
 
 
+@pytest.mark.thorough
 def test_random_models(run):
     output = run("random_models")
     assert_allclose(after(output, "softmax:"), 3.2e-3, rtol=0.1)
@@ -151,6 +157,7 @@ def test_random_models(run):
     assert max(after(output, "projected:")) < 1e-12
 
 
+@pytest.mark.thorough
 def test_sampled_against_exact(run):
     output = run("sampled_against_exact")
     biased, unbiased, plain = (after(output, f"{x}:") for x in ("GAE(0)", "GAE(1)", "REINFORCE"))
@@ -161,6 +168,7 @@ def test_sampled_against_exact(run):
         assert early > later > last and last < 0.06
 
 
+@pytest.mark.thorough
 def test_inverse_rl(run):
     output = run("inverse_rl")
     _, learned, true = after(output, "Loss for each action:")

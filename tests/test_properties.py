@@ -57,7 +57,12 @@ def assert_certified(result, exact, scale, accuracy):
     assert_entrywise(result.values, exact, scale)
 
 
-CASES = [(jm.MDP, (1, 1)), (jm.MDP, (4, 3)), (forms.as_sparse, (3, 2)), (forms.as_function, (3, 2))]
+CASES = [
+    (jm.MDP, (4, 3)),
+    pytest.param(jm.MDP, (1, 1), marks=pytest.mark.thorough),
+    pytest.param(forms.as_sparse, (3, 2), marks=pytest.mark.thorough),
+    pytest.param(forms.as_function, (3, 2), marks=pytest.mark.thorough),
+]
 
 
 @pytest.mark.parametrize(("form", "shape"), CASES)
@@ -88,6 +93,7 @@ def test_action_values_occupancy_and_the_policy_gradient(either_float):
 
 
 @pytest.mark.parametrize("method", ["direct", "iterative", "krylov"])
+@pytest.mark.thorough
 def test_every_method_bounds_its_error(method, either_float):
     for mdp, gamma, policy, exact, _ in problems(jm.MDP, (4, 3)):
         if method != "iterative" or gamma <= 0.9999:

@@ -42,7 +42,10 @@ def test_the_return_of_an_open_grid(float32):
     assert (jm.state_occupancy(open_grid(20), 0.5, uniform) > 0).all()
 
 
-@pytest.mark.parametrize(("side", "sparse"), [(20, False), (20, True), (45, True)])
+@pytest.mark.parametrize(
+    ("side", "sparse"),
+    [(20, False), pytest.param(20, True, marks=pytest.mark.thorough), (45, True)],
+)
 def test_values_and_visits_on_a_grid_alone_and_in_a_sweep(side, sparse, either_float):
     mdp, uniform = open_grid(side, sparse=sparse), np.full((side * side, 4), 0.25)
     matrix, rewards = (
@@ -60,6 +63,7 @@ def test_values_and_visits_on_a_grid_alone_and_in_a_sweep(side, sparse, either_f
 
 
 @pytest.mark.parametrize("tabulate", [True, False])
+@pytest.mark.thorough
 def test_a_penalty_in_one_unreachable_state_moves_no_other(tabulate, either_float):
     base = jm.examples.garnet(2999, 2, 3, sparse=True)
     table = jax.tree.map(lambda part: np.concatenate([part, part[:1]]), base.transitions)

@@ -85,6 +85,7 @@ def test_control_derivatives_match_a_long_unrolled_iteration(is_soft, horizon):
         assert_close(actual, expected, 1e-8)
 
 
+@pytest.mark.thorough
 def test_derivatives_match_finite_differences_in_every_mode():
     mask = np.array([[True, False], [True, True], [True, True], [True, True]])
 
@@ -100,6 +101,7 @@ def test_derivatives_match_finite_differences_in_every_mode():
 
 
 @pytest.mark.parametrize(("num_states", "orders"), [(4, 6), (20, 3)])
+@pytest.mark.thorough
 def test_vmaps_nest_in_any_order(num_states, orders):
     problems = [oracle.random_mdp(seed, num_states, 2) for seed in range(3)]
     axes = {

@@ -160,6 +160,7 @@ def walk(num_states, storage):
 
 
 @pytest.mark.parametrize(("storage", "num_states"), [("dense", 60), ("function", 1100)])
+@pytest.mark.thorough
 def test_a_walk_that_almost_never_sees_its_last_state(float32, storage, num_states):
     result = jm.average_reward(walk(num_states, storage), np.zeros(num_states, int))
     stationary = 8 / 9 * 9.0 ** -np.arange(num_states)
@@ -171,6 +172,7 @@ def test_a_walk_that_almost_never_sees_its_last_state(float32, storage, num_stat
     assert_close(result.bias[:30], bias - stationary[:30] @ bias, 1e-6)
 
 
+@pytest.mark.thorough
 def test_a_sparse_walk_is_driven_to_its_top():
     solution = jm.solve_average(walk(1100, "sparse"))
     assert (solution.actions == 1).all()

@@ -71,6 +71,7 @@ def assert_terms(result, transitions, rewards, actions, tolerance):
     assert_within(result.distribution, limit.mean(axis=0), tolerance * limit.mean(axis=0))
 
 
+@pytest.mark.thorough
 def test_a_batch_of_sparse_models_matches_fractions(either_float):
     models, actions = [wild(seed) for seed in range(12)], np.arange(S) % A
     evaluate = jax.vmap(lambda *arrays: jm.average_reward(as_sparse(*arrays), actions))
@@ -173,6 +174,7 @@ def test_power_iteration_is_certified_only_where_it_is_right():
     np.testing.assert_allclose(masses[0], np.array([2, 1, 2 * rare, 2 * rare**2, 0]) / 3, 1e-9)
 
 
+@pytest.mark.thorough
 def test_the_rounding_of_shaped_rewards_makes_no_loop_worth_taking(float32):
     lake = jm.examples.gridworld(["S...", ".X.X", "...X", "X..G"], slip=2 / 3, sparse=False)
     transitions, is_open = np.asarray(lake.transitions, float), ~np.asarray(lake.terminal)

@@ -176,6 +176,7 @@ def test_a_chain_that_outlives_float64_still_gets_its_value():
     assert jm.state_occupancy(model, 1, normalize=False)[-2] == pytest.approx(5)
 
 
+@pytest.mark.thorough
 def test_such_a_chain_too_large_to_factor_is_an_error():
     matrix, rewards = uphill_walk(1030)
     with pytest.raises(jm.ConvergenceError, match="too slowly"):
@@ -216,6 +217,7 @@ def test_potential_shaping_only_shifts_the_values(either_float):
 
 
 @pytest.mark.parametrize(("rungs", "quitters"), [(40, 40), (40, 1), (120, 120), (120, 1)])
+@pytest.mark.thorough
 def test_a_better_policy_is_found_however_long_it_lives(rungs, quitters, either_float):
     """Quitting pays 1. Climbing is 7 to 3 against, and pays 2 at the top, which it must reach."""
     states = np.arange(rungs + 2)
@@ -227,6 +229,7 @@ def test_a_better_policy_is_found_however_long_it_lives(rungs, quitters, either_
     assert_close(solution.values, 2.0 * (states <= rungs), either_float)
 
 
+@pytest.mark.thorough
 def test_a_deep_well_is_evaluated_and_solved(either_float):
     """Either side of state 100 takes 2⁹⁹ tries to cross, and the two sides are alike."""
     matrix, states = np.zeros((201, 201)), np.arange(1, 100)
@@ -239,6 +242,7 @@ def test_a_deep_well_is_evaluated_and_solved(either_float):
 
 
 @pytest.mark.parametrize("rewards", [[0, -np.inf, 1], [-0.5, -0.5, 0]])
+@pytest.mark.thorough
 def test_a_loop_that_earns_entropy_has_no_soft_value(rewards, either_float):
     mdp = jm.MDP(np.eye(2)[[[0, 0, 1], [1, 1, 1]]], [rewards, [0, 0, 0]], terminal=[1])
     with pytest.raises(jm.ConvergenceError, match="At gamma = 1"):

@@ -31,7 +31,13 @@ def build(form):
     return form(junk, R, terminal=[0], action_mask=MASK)
 
 
-@pytest.fixture(params=forms.FORMS)
+@pytest.fixture(
+    params=[
+        "scipy",
+        "function",
+        *(pytest.param(form, marks=pytest.mark.thorough) for form in ("dense", "sparse")),
+    ]
+)
 def mdp(request):
     return build(forms.FORMS[request.param])
 
@@ -107,6 +113,7 @@ def test_sampling(mdp):
 
 
 @pytest.mark.parametrize("form", [jm.MDP, forms.as_sparse, forms.as_function])
+@pytest.mark.thorough
 def test_gradient_in_transitions_and_rewards(form):
     def objective(transitions, rewards):
         mdp = form(transitions, rewards, terminal=[0], action_mask=MASK)
@@ -120,6 +127,7 @@ def test_gradient_in_transitions_and_rewards(form):
     assert_close(by_transitions, visits[..., None] * (GAMMA * V + paid))
 
 
+@pytest.mark.thorough
 def test_a_function_in_several_blocks_equals_its_table(float32):
     sizes = {"life": 3, "lead": 1, "max_demand": 30}
     table, blocks = (jm.examples.inventory(**sizes, tabulate=flag) for flag in (True, False))

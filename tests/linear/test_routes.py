@@ -67,6 +67,7 @@ def test_a_float32_sweep_keeps_the_complement_even_through_a_lambda(float32):
         )
 
 
+@pytest.mark.thorough
 def test_derivatives_along_a_sweep():
     forward = jax.jit(jax.vmap(jax.jacfwd(jm.values, 1), (None, 0)))
     backward = jax.jit(jax.grad(lambda gammas, model: (jm.sweep(model, gammas) ** 2).sum() / 2))
@@ -112,6 +113,7 @@ def test_a_batch_of_rewards_of_very_different_sizes(num_states, count):
 
 
 @pytest.mark.parametrize(("num_states", "sparse"), [(260, False), (1030, True)])
+@pytest.mark.thorough
 def test_each_gamma_with_rewards_of_its_own(num_states, sparse):
     model, matrix, _ = next(chains(num_states, sparse))
     rewards = np.random.default_rng(1).random((12, num_states))
@@ -141,6 +143,7 @@ def test_a_large_sparse_chain_next_to_one():
 
 
 @pytest.mark.parametrize("gamma", [1 - 1e-6, 1])
+@pytest.mark.thorough
 def test_a_long_walk_with_a_drift_and_an_end_in_the_middle(gamma):
     size = 20_000
     shift = scipy.sparse.eye_array(size, k=1) + scipy.sparse.eye_array(size, k=1 - size)
@@ -153,6 +156,7 @@ def test_a_long_walk_with_a_drift_and_an_end_in_the_middle(gamma):
     assert_close(visits * alive, alive * spsolve(system.T, 1.0 * (np.arange(size) == 0)))
 
 
+@pytest.mark.thorough
 def test_a_large_sparse_grid_under_policies_that_diffuse_or_drift():
     mdp = jm.examples.gridworld(["." * 39 + "G"] + ["." * 40] * 39, slip=0.2, sparse=True)
     transitions = oracle.dense(mdp)
