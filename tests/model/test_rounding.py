@@ -107,5 +107,7 @@ def test_a_policy_whose_underflow_decides_the_long_run_is_refused(float32, facto
     mdp = jm.MDP(moves, [0, 1], initial=0)
     with pytest.raises(ValueError, match="float64"):
         jm.stationary_distribution(mdp, [[1, 1e-45], [3e-45, 1]])
+    with pytest.raises(ValueError, match="float64"):
+        jm.stationary_distribution(mdp, jm.Softmax(np.array([[0, -100], [-101, 0.0]])))
     if not factored:
         assert jm.average_reward(mdp, [[1e-45, 1], [1e-45, 1]]).distribution.tolist() == [0, 1]

@@ -65,7 +65,7 @@ def read_policy(model: Model, policy: Input, horizon: int | None = None) -> tupl
         raise TypeError("An MDP needs a policy: probabilities (S, A) or integer actions (S,).")
     if isinstance(policy, Softmax):
         table = softmax_of(model, policy.logits, horizon)
-        return table, table.ndim == 3
+        return _restore_underflow(model, table, policy.logits), table.ndim == 3
     array = as_array(policy, "policy")
     are_actions, is_timed = _interpret(array, model.kernel.shape, horizon)
     ordered = aligned(
@@ -82,6 +82,16 @@ def read_policy(model: Model, policy: Input, horizon: int | None = None) -> tupl
         if model.kernel.size >= _WORTH_A_SECOND_PROGRAM and not are_actions and _is_one_hot(array):
             array = array.argmax(axis=-1)
     return array, is_timed
+
+
+def _restore_underflow(model: Model, table: Any, logits: Input) -> Any:
+    """Puts back, in float64, what a concrete softmax lost, so that `check_long_run` can see it."""
+    if is_traced(table) or table.dtype != np.float32 or np.asarray(table).all():
+        return table
+    logits = as_floats(aligned(logits, "logits", model.labels, "SA", ".SA"), "logits")
+    logits = np.where(np.asarray(model.parts.legal) > 0, logits, -np.inf).astype(np.float64)
+    weights = np.exp(logits - logits.max(axis=-1, keepdims=True))
+    return np.where(np.asarray(table) > 0, table, weights / weights.sum(axis=-1, keepdims=True))
 
 
 def _as_probabilities(given: Any) -> Any:
