@@ -168,9 +168,10 @@ def host_entries(kernel: Storage) -> tuple[np.ndarray, ...] | None:
         return None
     kernel = to_host(kernel)
     if isinstance(kernel, Dense):
-        exists = (kernel.probabilities != 0) | np.signbit(kernel.probabilities)
+        probabilities = np.asarray(kernel.probabilities)
+        exists = (probabilities != 0) | np.signbit(probabilities)
         rows, next_states = np.nonzero(exists.reshape(-1, kernel.width))
-        return rows, next_states, np.asarray(kernel.probabilities)[exists]
+        return rows, next_states, probabilities[exists]
     entries = [np.asarray(column) for column in kernel.entries() or ()]
     return tuple(column[(entries[2] != 0) | np.signbit(entries[2])] for column in entries)
 
