@@ -126,6 +126,7 @@ def test_exploration_and_budgets(run):
     assert multipliers[0] > 0 == multipliers[-1]
 
 
+@pytest.mark.thorough
 def test_bus_engine_gives_rusts_estimates(run):
     output = run("bus_engine", folder="experiments")
     (cost, cost_error), (theta, theta_error) = after(output, "RC ="), after(output, "θ =")

@@ -96,6 +96,7 @@ def savings():
     return np.broadcast_to(arrivals / 10, (31, 16, 31)), rewards
 
 
+@pytest.mark.thorough
 def test_the_usual_floor_on_consumption(either_float):
     transitions, rewards = savings()
     for temperature in (None, 0.1):
@@ -118,6 +119,7 @@ def test_a_distant_goal_is_found_down_to_the_least_float(either_float):
     assert (solution.optimal_actions[:-1] == (np.arange(4) == 1)[None]).all()
 
 
+@pytest.mark.thorough
 def test_every_state_of_a_slippery_grid_is_solved():
     mdp = open_grid(40, slip=0.2)
     transitions, rewards, values = oracle.dense(mdp), np.asarray(mdp.rewards), np.zeros(1600)

@@ -62,6 +62,7 @@ def test_derivatives_to_second_order_are_those_of_free_entries(function, either_
 
 @pytest.mark.parametrize("horizon", [None, 5])
 @pytest.mark.parametrize("is_soft", [False, True])
+@pytest.mark.thorough
 def test_control_derivatives_match_a_long_unrolled_iteration(is_soft, horizon):
     def ours(transitions, rewards, gamma, temperature):
         temperature = temperature if is_soft else None
@@ -134,6 +135,7 @@ def test_grad_of_vmap_sums_over_a_shared_input():
 
 
 @pytest.mark.parametrize("num_states", [4, 150])
+@pytest.mark.thorough
 def test_stacked_models_solve_together(num_states, either_float):
     problems = [oracle.random_mdp(seed, num_states, 2)[:2] for seed in range(3)]
     stack = jax.tree.map(lambda *leaves: jnp.stack(leaves), *(jm.MDP(*p) for p in problems))

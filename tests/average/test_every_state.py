@@ -114,6 +114,7 @@ def test_a_rare_gamble_is_taken_if_the_odds_are_good(either_float, up, down, gai
     np.testing.assert_allclose(solution.gain[0], gain, 1e-6)
 
 
+@pytest.mark.thorough
 def test_float32_derivatives_of_a_slow_chain_with_large_rewards(float32):
     def gain(chance):
         chain = jnp.array([[0.5, 0.5 - chance, chance], [0.25, 0.75, 0], [1e-6, 0, 1 - 1e-6]])
@@ -133,6 +134,7 @@ def test_second_derivatives_run_in_float64_too(float32):
 
 
 @pytest.mark.parametrize("differentiate", [jax.jacfwd, jax.jacrev])
+@pytest.mark.thorough
 def test_a_derivative_is_nan_only_where_the_gain_jumps(differentiate):
     def gain(leaks):
         """State 0 may leak to another class, or to state 2, which leads back. So may 2 to 1."""

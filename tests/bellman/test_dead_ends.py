@@ -46,6 +46,7 @@ def test_a_pit_that_does_not_lose_is_an_error(back):
             call(shortcut(-1, back), 1)
 
 
+@pytest.mark.thorough
 def test_gradients_pass_a_pit_by_and_a_batch_keeps_its_members_apart():
     def best(cost, gamma):
         mdp = shortcut()

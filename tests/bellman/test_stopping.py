@@ -102,6 +102,7 @@ def test_unknown_methods_are_refused():
 
 
 @pytest.mark.parametrize("method", ["auto", "iterative"])
+@pytest.mark.thorough
 def test_each_member_of_a_batch_stops_at_its_own_step(method, either_float):
     # A ring of 300 states mixes slowly, so the bound reuses the factors of the solve.
     ring, rewards = np.roll(np.eye(300), 1, axis=1), np.random.default_rng(0).normal(size=300)

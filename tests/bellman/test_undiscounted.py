@@ -103,6 +103,7 @@ def test_derivatives_at_one():
 
 
 @pytest.mark.parametrize(("length", "sparse"), [(5, False), (150, False), (1500, True)])
+@pytest.mark.thorough
 def test_a_sweep_may_include_one(length, sparse):
     gammas = np.linspace(0.99, 1, 48)
     assert_close(jm.sweep(line(length, sparse=sparse), gammas)[:, 0], gammas ** (length - 1))
@@ -201,6 +202,7 @@ def test_a_tied_loop_that_is_worse_than_ending_is_no_error(either_float):
     assert_close(jm.solve(loop_of_two([[1, 0.75], [-1, -0.25]]), 1).values, [0.75, -0.25, 0], 1e-7)
 
 
+@pytest.mark.thorough
 def test_potential_shaping_only_shifts_the_values(either_float):
     lake = jm.from_gymnasium(gymnasium.make("FrozenLake-v1"))
     transitions, best = (

@@ -32,6 +32,7 @@ def test_ties_are_all_reported(either_float):
 
 
 @pytest.mark.parametrize("gamma", [0.999, 1])
+@pytest.mark.thorough
 def test_a_large_slow_grid_satisfies_the_bellman_equation(gamma):
     grid = jm.examples.gridworld(["." * 40] * 39 + ["." * 39 + "G"], slip=0.2, step_reward=-1)
     solution, table = jm.solve(grid, gamma), jax.tree.map(np.asarray, grid.transitions)

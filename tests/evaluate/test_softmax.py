@@ -69,6 +69,7 @@ def test_float32_gradients_survive_a_long_horizon(float32):
     assert_allclose(slope, gradient(total, LOGITS), rtol=1e-4)
 
 
+@pytest.mark.thorough
 def test_second_derivatives_in_everything_with_a_temperature():
     directions = [RANDOM.normal(size=(2, *np.shape(x))) for x in (LOGITS, R, 0.9, P, 0.3)]
 

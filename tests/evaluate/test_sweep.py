@@ -51,6 +51,7 @@ def test_memory_is_not_a_matrix_for_each_gamma():
     assert compiled.memory_analysis().temp_size_in_bytes < 40 * 400**2 * 8
 
 
+@pytest.mark.thorough
 def test_errors_name_the_member():
     policies = POLICIES.copy()
     policies[4, 1] = 0.5

@@ -82,6 +82,7 @@ def test_control(mdp):
     assert_close(jm.solve(mdp, GAMMA, horizon=300).values[0], V_STAR)
 
 
+@pytest.mark.thorough
 def test_undiscounted(mdp):
     visits = np.linalg.inv(np.eye(S - 1) - CHAIN[1:, 1:])
     assert_close(jm.values(mdp, 1, POLICY)[1:], visits @ PAID[1:])
@@ -90,6 +91,7 @@ def test_undiscounted(mdp):
     )
 
 
+@pytest.mark.thorough
 def test_average_reward(mdp):
     """Every path ends, so the bias is the total reward."""
     result = jm.average_reward(mdp, POLICY)
@@ -102,6 +104,7 @@ def test_policy_gradient(mdp):
     assert_close(jax.grad(jm.expected_return, 2)(mdp, GAMMA, jnp.asarray(POLICY)), expected)
 
 
+@pytest.mark.thorough
 def test_sampling(mdp):
     estimate = jm.monte_carlo(jax.random.key(0), mdp, GAMMA, POLICY, episodes=100)
     assert (

@@ -74,6 +74,7 @@ def exact_gradient(transitions, rewards, gamma, policy):
 
 
 @pytest.mark.parametrize(("size", "count"), [(40, 3), (260, 3), (260, 32)])
+@pytest.mark.thorough
 def test_a_batch_of_gradients_with_room_for_its_factors_or_without(size, count, either_float):
     transitions, rewards = slow_mdp(size)
     policies = np.random.default_rng(1).dirichlet(np.ones(2), (count, size))

@@ -47,6 +47,7 @@ def test_one_system(num_states, sparse, either_float):
 
 @pytest.mark.parametrize(("num_states", "sparse"), [(8, False), (260, False), (1030, True)])
 @pytest.mark.parametrize("of", [jm.values, jm.state_occupancy])
+@pytest.mark.thorough
 def test_a_sweep_of_gammas(num_states, sparse, of):
     for model, matrix, rewards in chains(num_states, sparse):
         swept = jm.sweep(model, GAMMAS, of=of)

@@ -257,6 +257,7 @@ def test_float32_overflow_is_an_error(float32):
         jm.values(jm.MRP([[1]], [1e38]), 0.9)
 
 
+@pytest.mark.thorough
 def test_a_bad_row_spoils_its_own_gradient():
     def value(stay):
         return jm.values(jm.MRP([[stay, 1 - stay], [0, 1]], [1, 0]), 0.9)[0]

@@ -93,6 +93,7 @@ def test_a_step_follows_the_gradient_of_any_objective(mdp, natural):
 
 
 @pytest.mark.parametrize("rewards", [REWARDS, REWARDS - REWARDS.max(axis=1, keepdims=True)])
+@pytest.mark.thorough
 def test_lbfgs_stays_at_the_optimum_long_after_it_arrives(float32, rewards):
     result = optimize_policy(jm.MDP(TRANSITIONS, rewards), GAMMA, steps=300, optimizer=LBFGS)
     np.testing.assert_allclose(result.history[40:], best_return(rewards), rtol=0, atol=1e-4)
@@ -132,6 +133,7 @@ def test_a_run_can_be_continued_and_recorded(mdp):
         optimize_policy(mdp, GAMMA, steps=1, start=first)
 
 
+@pytest.mark.thorough
 def test_where_a_run_pauses_changes_no_digit(float64, monkeypatch):
     # Large enough for iterative solves, which start from those of the last steps.
     large, runs = jm.examples.garnet(3000, 2, 3, sparse=True), []
@@ -222,6 +224,7 @@ def test_natural_gradients_are_refused_for_lbfgs():
         )
 
 
+@pytest.mark.thorough
 def test_steps_that_follow_signs_have_no_silent_derivative(mdp):
     def run(shift, **options):
         shifted = jm.MDP(TRANSITIONS, REWARDS + shift * np.eye(5, 3))
@@ -248,6 +251,7 @@ def test_steps_that_follow_signs_have_no_silent_derivative(mdp):
     ],
     ids=["sam", "lookahead", "sophia", "polyak"],
 )
+@pytest.mark.thorough
 def test_optimizers_that_need_more_than_a_gradient(mdp, optimizer):
     assert_close(
         optimize_policy(mdp, GAMMA, steps=300, optimizer=optimizer).value, best_return(), 1e-2

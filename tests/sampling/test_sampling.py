@@ -79,6 +79,7 @@ def test_a_rollout_follows_a_policy_in_time():
 
 
 @pytest.mark.parametrize(("gamma", "horizon"), [(0.9, None), (1, None), (0.9, 60)])
+@pytest.mark.thorough
 def test_sampled_occupancy_tends_to_the_exact_one(gamma, horizon):
     mdp, policy = jm.examples.hands_on_mdp(), np.full((5, 2), 0.5)
     options = {"horizon": horizon, "normalize": gamma < 1}
@@ -124,6 +125,7 @@ def test_requests_past_a_limit_are_refused():
     ],
     ids=["monte_carlo", "rollout"],
 )
+@pytest.mark.thorough
 def test_stages_draw_the_same_episodes(call, monkeypatch, float32):
     model, stages = jm.MRP([[0.9, 0.1], [0, 1]], [1, 0], terminal=[1]), []
     whole = call(model)

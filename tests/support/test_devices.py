@@ -55,6 +55,7 @@ def test_states_are_split(mesh, form):
     )
 
 
+@pytest.mark.thorough
 def test_a_large_model_is_split_in_float32(mesh, float32):
     mdp = jm.examples.garnet(2000, 3, 4, sparse=True)
     assert_close(jm.solve(mdp, 0.999, mesh=mesh).values, jm.solve(mdp, 0.999).values, 1e-6)
@@ -81,6 +82,7 @@ print("agreed on", jax.process_count())
 """
 
 
+@pytest.mark.thorough
 def test_two_processes_on_loopback():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
