@@ -63,9 +63,11 @@ def test_tour(run):
     misses = np.abs(np.subtract(after(output, "Monte Carlo"), published))
     assert (misses <= 4 * np.array(after(output, "standard error")) + 0.01).all()
 
-    # A relative error of 1e-6 takes about log(1e-6) / log(γ) backups.
+    # The error shrinks by γ at each backup, from the largest value to a rounding of the smallest.
     for gamma in (0.5, 0.9, 0.99):
-        assert_allclose(after(output, f"  γ = {gamma}:")[0], np.log(1e-6) / np.log(gamma), rtol=0.1)
+        values = after(output, f"  γ = {gamma} ")
+        expected = np.log(2.0**-24 * min(values) / max(values)) / np.log(gamma)
+        assert_allclose(after(output, f"  γ = {gamma}:")[0], expected, rtol=0.1)
     last_values = [after(output, f"  γ = {gamma} ")[6] for gamma in (0, 0.5, 0.9, 0.99)]
     assert last_values == [10, 15.31, 40.97, 197.30]
     assert after(output, " 5 steps give")[1] > 10 and after(output, "110 steps give")[1] <= 1e-3
