@@ -12,6 +12,9 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
+from experiments.benchmark import report, timing
+from experiments.benchmark.row import Draw, Peer, Row, ready
+
 ROOT = Path(__file__).parents[1]
 EXPERIMENTS = ROOT / "experiments"
 NUMBER = r"-?\d+(?:\.\d+)?(?:e[-+]\d+)?"
@@ -178,3 +181,47 @@ def test_inverse_rl(run):
     assert abs(learned - true) < 0.002
     assert_allclose(*after(output, "Mud costs"), atol=0.15)
     assert_allclose(*after(output, "on the unseen map:"), atol=0.15)
+
+
+def benchmark(*arguments):
+    command = [sys.executable, "-m", "experiments.benchmark", *arguments]
+    environment = os.environ | {"PYTHONUTF8": "1"}
+    return subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, encoding="utf-8")
+
+
+def test_the_quick_benchmark_prints_a_table_for_each_group():
+    result = benchmark("--quick", "structure/one reward", "Returns")
+    assert result.returncode == 0, result.stderr
+    assert re.findall("^## (.*)", result.stdout, re.M) == ["structure", "sampling"]
+    assert re.findall(r"MB \| (SciPy splu|JAX scan).*× \|", result.stdout) == [
+        "SciPy splu",
+        "JAX scan",
+    ]
+
+
+def test_the_benchmark_counts_only_peers_that_are_right_in_every_entry():
+    answer = np.array([1.0, 1e-20, 2.0, 3.0])
+
+    def build(_):
+        sloppy = ready(np.add, answer, 1e-16)
+        sliced = Peer(lambda: lambda: answer[::2], stride=2)
+        yield Row("", lambda: answer, {"sloppy": sloppy, "sliced": sliced})
+        yield Row("", lambda: answer, {"sloppy": sloppy})
+
+    confirmed, unconfirmed = timing.run("row", build, Draw(0, 0, 1, True, True))
+    assert (list(confirmed.right), list(confirmed.wrong)) == (["sliced"], ["sloppy"])
+    assert unconfirmed.is_unconfirmed and unconfirmed.merit < confirmed.merit
+    assert "DIFFERS" in report.table([unconfirmed], {})
+
+
+def test_three_draws_span_half_to_twice_the_nominal_size():
+    sizes = np.array([[Draw(s, i, 3, False, True).size(1000) for i in range(3)] for s in range(99)])
+    assert_allclose(
+        [sizes.min(axis=0), sizes.max(axis=0)], [[500, 794, 1260], [794, 1260, 2000]], 0.03
+    )
+
+
+@pytest.mark.thorough
+def test_every_row_of_the_quick_benchmark_agrees_with_a_peer():
+    result = benchmark("--quick", "all")
+    assert result.returncode == 0, result.stderr

@@ -1,22 +1,26 @@
-"""The few lines of JAX or SciPy that a user would write instead of jaxmdp."""
+"""The few lines of JAX that a user would write instead of jaxmdp. They check nothing."""
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
-from scipy.optimize import linprog
 
 
 def chain(transitions, rewards, policy):
     return jnp.einsum("sa,sat->st", policy, transitions), (policy * rewards).sum(axis=1)
 
 
-def mrp_values(transitions, rewards, gamma):
-    return jnp.linalg.solve(jnp.eye(len(rewards)) - gamma * transitions, rewards)
+def mrp_values(matrix, paid, gamma):
+    return jnp.linalg.solve(jnp.eye(len(paid)) - gamma * matrix, paid)
 
 
 def values(transitions, rewards, gamma, policy):
     return mrp_values(*chain(transitions, rewards, policy), gamma)
+
+
+def krylov_values(transitions, rewards, gamma, policy):
+    matrix, paid = chain(transitions, rewards, policy)
+    system = lambda x: x - gamma * (matrix @ x)  # noqa: E731
+    return jax.scipy.sparse.linalg.bicgstab(system, paid, tol=1e-10, maxiter=500)[0]
 
 
 def expected_return(transitions, rewards, gamma, policy):
@@ -28,17 +32,10 @@ def occupancy(transitions, rewards, gamma, policy):
     return mrp_values(chain(transitions, rewards, policy)[0].T, start, gamma)[:, None] * policy
 
 
-def advantages(transitions, rewards, gamma, policy):
-    current = values(transitions, rewards, gamma, policy)
-    return rewards + gamma * transitions @ current - current[:, None]
-
-
-def successor_matrix(transitions, rewards, gamma, policy):
-    return jnp.linalg.inv(jnp.eye(len(rewards)) - gamma * chain(transitions, rewards, policy)[0])
-
-
-def backup(transitions, rewards, gamma, policy):
-    return (policy * (rewards + gamma * (transitions @ rewards[:, 0]))).sum(axis=1)
+def stationary_distribution(transitions, rewards, _, policy):
+    """For a chain with one recurrent class."""
+    uniform = jnp.full(len(rewards), 1 / len(rewards))
+    return mrp_values(chain(transitions, rewards, policy)[0].T - uniform[:, None], uniform, 1)
 
 
 def finite_values(transitions, rewards, gamma, policy, horizon):
@@ -46,127 +43,88 @@ def finite_values(transitions, rewards, gamma, policy, horizon):
     return lax.fori_loop(0, horizon, lambda _, v: paid + gamma * (matrix @ v), jnp.zeros_like(paid))
 
 
-def state_distribution(transitions, rewards, gamma, policy, horizon):
-    matrix, paid = chain(transitions, rewards, policy)
-    start = jnp.full_like(paid, 1 / len(paid))
-    return lax.scan(lambda now, _: (now @ matrix, now), start, length=horizon)[1]
-
-
-def backward_induction(transitions, rewards, gamma, _, horizon):
-    def back_up(later, _):
-        current = (rewards + gamma * (transitions @ later)).max(axis=1)
-        return current, current
-
-    return lax.scan(back_up, jnp.zeros(len(rewards)), length=horizon, reverse=True)[1]
-
-
-def soft_policy_iteration(transitions, rewards, gamma, _):
-    """At temperature 1."""
+def policy_iteration(transitions, rewards, gamma):
+    """The optimal values and actions, and the number of steps."""
+    states = jnp.arange(len(rewards))
 
     def improve(state):
-        log_policy = jax.nn.log_softmax(rewards + gamma * (transitions @ state[0]))
-        current = values(transitions, rewards - log_policy, gamma, jnp.exp(log_policy))
+        _, actions, steps, _ = state
+        current = mrp_values(transitions[states, actions], rewards[states, actions], gamma)
+        table = rewards + gamma * (transitions @ current)
+        margin = 16 * jnp.finfo(table.dtype).eps * jnp.abs(current).max()
+        better = table.max(axis=1) > table[states, actions] + margin
+        return current, jnp.where(better, table.argmax(axis=1), actions), steps + 1, better.any()
+
+    start = jnp.zeros(len(rewards)), rewards.argmax(axis=1), 0, True
+    return lax.while_loop(lambda state: state[3], improve, start)[:3]
+
+
+def optimal_values(transitions, rewards, gamma, _=None):
+    return policy_iteration(transitions, rewards, gamma)[0]
+
+
+def differentiable_optimum(transitions, rewards, gamma, _=None):
+    """By the envelope theorem, the optimal policy is held fixed."""
+    actions = policy_iteration(*lax.stop_gradient((transitions, rewards, gamma)))[1]
+    return values(transitions, rewards, gamma, jax.nn.one_hot(actions, rewards.shape[1]))
+
+
+def soft_step(transitions, rewards, gamma, current):
+    """The values of the soft greedy policy, at temperature 1. No derivative enters the policy."""
+    log_policy = lax.stop_gradient(jax.nn.log_softmax(rewards + gamma * (transitions @ current)))
+    return values(transitions, rewards - log_policy, gamma, jnp.exp(log_policy))
+
+
+def soft_values(transitions, rewards, gamma, _=None):
+    """Soft policy iteration."""
+
+    def improve(state):
+        current = soft_step(transitions, rewards, gamma, state[0])
         margin = jnp.finfo(current.dtype).eps ** 0.5 * jnp.abs(current).max()
         return current, jnp.abs(current - state[0]).max() > margin
 
     return lax.while_loop(lambda state: state[1], improve, (jnp.zeros(len(rewards)), True))[0]
 
 
-def policy_iteration(transitions, rewards, gamma, _):
-    states = jnp.arange(len(rewards))
-
-    def improve(state):
-        actions = state[0]
-        current = mrp_values(transitions[states, actions], rewards[states, actions], gamma)
-        table = rewards + gamma * (transitions @ current)
-        margin = 16 * jnp.finfo(table.dtype).eps * jnp.abs(current).max()
-        better = table.max(axis=1) > table[states, actions] + margin
-        return jnp.where(better, table.argmax(axis=1), actions), current, better.any()
-
-    start = rewards.argmax(axis=1), jnp.zeros(len(rewards)), True
-    return lax.while_loop(lambda state: state[2], improve, start)[1]
+def differentiable_soft_values(transitions, rewards, gamma, _=None):
+    """Its gradient costs one adjoint solve."""
+    fixed_point = soft_values(*lax.stop_gradient((transitions, rewards, gamma)))
+    return soft_step(transitions, rewards, gamma, fixed_point)
 
 
-def unrolled_soft_values(transitions, rewards, gamma, steps):
-    """Soft value iteration at temperature 1, which reverse mode must store step by step."""
+def ascend(objective, shape, optimizer, steps):
+    """The objective at each step of gradient ascent on logits."""
 
-    def back_up(current, _):
-        return jax.nn.logsumexp(rewards + gamma * (transitions @ current), axis=1), None
+    def step(state, _):
+        value, gradient = jax.value_and_grad(objective)(state[0])
+        updates, moments = optimizer.update(-gradient, state[1])
+        return (state[0] + updates, moments), value
 
-    return lax.scan(back_up, jnp.zeros(len(rewards)), length=steps)[0]
-
-
-def optimal_backup(transitions, rewards, gamma, _):
-    return (rewards + gamma * (transitions @ rewards[:, 0])).max(axis=1)
-
-
-def optimal_return(transitions, rewards, gamma, _):
-    """Differentiable, by the envelope theorem."""
-    fixed = lax.stop_gradient((transitions, rewards, gamma))
-    table = fixed[1] + fixed[2] * (fixed[0] @ policy_iteration(*fixed, None))
-    return expected_return(
-        transitions, rewards, gamma, jax.nn.one_hot(table.argmax(axis=1), table.shape[1])
-    )
+    logits = jnp.zeros(shape)
+    return lax.scan(step, (logits, optimizer.init(logits)), length=steps)[1]
 
 
-def gain_and_bias(matrix, paid):
-    """For a chain with one recurrent class."""
-    ones = jnp.full_like(paid, 1 / len(paid))
-    stationary = mrp_values(matrix.T - ones[:, None], ones, 1)
-    gain = stationary @ paid
-    return gain, mrp_values(matrix - stationary, paid - gain, 1)
+def softmax_ascent(transitions, rewards, gamma, optimizer, steps):
+    def objective(logits):
+        return expected_return(transitions, rewards, gamma, jax.nn.softmax(logits))
+
+    return ascend(objective, rewards.shape, optimizer, steps)
 
 
-def bias(transitions, rewards, _, policy):
-    return gain_and_bias(*chain(transitions, rewards, policy))[1]
+def draw(key, cumulative):
+    """An index from each row of cumulative probabilities."""
+    return (cumulative[:, :-1] < jax.random.uniform(key, (len(cumulative), 1))).sum(axis=1)
 
 
-def best_gain(transitions, rewards, *_):
-    """Policy iteration, if every policy has one recurrent class."""
-    states = jnp.arange(len(rewards))
-
-    def improve(state):
-        actions = state[0]
-        gain, bias = gain_and_bias(transitions[states, actions], rewards[states, actions])
-        table = rewards + transitions @ bias
-        margin = jnp.finfo(table.dtype).eps ** 0.75 * jnp.abs(bias).max()
-        better = table.max(axis=1) > table[states, actions] + margin
-        return jnp.where(better, table.argmax(axis=1), actions), gain, better.any()
-
-    start = rewards.argmax(axis=1), jnp.zeros(()), True
-    return jnp.full(len(rewards), lax.while_loop(lambda state: state[2], improve, start)[1])
-
-
-def episodes(key, transitions, policy, starts, horizon):
-    """The states and actions of one episode from each of `starts`."""
+def sampled_rewards(key, transitions, rewards, policy, starts, horizon):
+    """The (horizon, episodes) rewards of one episode from each of `starts`."""
     choices, moves = policy.cumsum(axis=-1), transitions.cumsum(axis=-1)
-
-    def draw(key, rows):
-        levels = jax.random.uniform(key, (len(rows), 1))
-        return (rows[:, :-1] < levels).sum(axis=1)
 
     def step(states, keys):
         actions = draw(keys[0], choices[states])
-        return draw(keys[1], moves[states, actions]), (states, actions)
+        return draw(keys[1], moves[states, actions]), rewards[states, actions]
 
     return lax.scan(step, starts, jax.random.split(key, (horizon, 2)))[1]
-
-
-def rollout(key, transitions, rewards, _, policy, horizon):
-    return rewards[episodes(key, transitions, policy, jnp.array([len(rewards) - 1]), horizon)][:, 0]
-
-
-def monte_carlo(key, transitions, rewards, gamma, policy, count, horizon):
-    starts = jnp.repeat(jnp.arange(len(rewards)), count)
-    paid = rewards[episodes(key, transitions, policy, starts, horizon)]
-    return (gamma ** jnp.arange(horizon) @ paid).reshape(-1, count).mean(axis=1)
-
-
-def sample_occupancy(key, transitions, rewards, gamma, policy, count, horizon):
-    starts = jax.random.randint(key, (count,), 0, len(rewards), int)
-    weights = gamma ** jnp.arange(horizon)[:, None]
-    visits = episodes(key, transitions, policy, starts, horizon)
-    return jnp.zeros_like(rewards).at[visits].add(weights / (count * weights.sum()))
 
 
 def returns(rewards, gamma):
@@ -176,23 +134,49 @@ def returns(rewards, gamma):
     return lax.scan(back_up, jnp.zeros_like(rewards[0]), rewards, reverse=True)[1]
 
 
-def ascend(transitions, rewards, gamma, _, steps, optimizer):
-    """The expected return after `steps` on softmax logits."""
+def solve_savings(utility, incomes_chain, gamma):
+    """Modified policy iteration, which stops on the span of a backup's change."""
+    incomes = jnp.arange(len(incomes_chain))
 
-    def loss(logits):
-        return -expected_return(transitions, rewards, gamma, jax.nn.softmax(logits))
+    def improve(state):
+        choice = (utility + gamma * (incomes_chain @ state[0].T)).argmax(axis=2)
+        paid = jnp.take_along_axis(utility, choice[..., None], axis=2)[..., 0]
 
-    def step(state, _):
-        updates, moments = optimizer.update(jax.grad(loss)(state[0]), state[1])
-        return (state[0] + updates, moments), None
+        def follow(_, current):
+            return paid + gamma * (current @ incomes_chain.T)[choice, incomes]
 
-    logits = jnp.zeros(rewards.shape)
-    return -loss(lax.scan(step, (logits, optimizer.init(logits)), length=steps)[0][0])
+        current = follow(0, state[0])
+        gains = (current - state[0]) * gamma / (1 - gamma)
+        return lax.fori_loop(0, 40, follow, current + gains.mean()), jnp.ptp(gains)
+
+    def is_far(state):
+        return state[1] > 1e-9 * jnp.abs(state[0]).max()
+
+    return lax.while_loop(is_far, improve, (jnp.zeros(utility.shape[:2]), jnp.inf))[0].ravel()
 
 
-def constrained_return(transitions, rewards, gamma, cost, budget):
-    """The occupancy linear program, by SciPy."""
-    size, actions = rewards.shape
-    flows = np.repeat(np.eye(size), actions, axis=1) - gamma * np.reshape(transitions, (-1, size)).T
-    limit, start = (np.reshape(cost, (1, -1)), [budget]), np.full(size, 1 / size)
-    return -linprog(-np.ravel(rewards), *limit, flows, start).fun
+def population(choice, incomes_chain):
+    """The long-run share of households at each [wealth, income], by power iteration."""
+
+    def move(state):
+        saved = jnp.zeros_like(state[0]).at[choice, jnp.arange(len(incomes_chain))].add(state[0])
+        return saved @ incomes_chain, state[0]
+
+    def is_far(state):
+        return jnp.abs(state[0] - state[1]).sum() > 1e-12
+
+    uniform = jnp.full(choice.shape, 1 / choice.size)
+    return lax.while_loop(is_far, move, (uniform, 0 * uniform))[0].ravel()
+
+
+def solve_inventory(profit, then, gamma):
+    """Policy iteration, with a dense solve of each policy's rows of `then`."""
+    stock = jnp.arange(len(then))
+
+    def improve(state):
+        current = mrp_values(then[state[1]], profit[stock, state[1]], gamma)
+        better = (profit + gamma * (then @ current)).argmax(axis=1)
+        return current, better, (better != state[1]).any()
+
+    start = jnp.zeros(len(then)), profit.argmax(axis=1), True
+    return lax.while_loop(lambda state: state[2], improve, start)[0]
