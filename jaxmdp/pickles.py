@@ -78,12 +78,11 @@ def _reduce(value: Any) -> tuple:
 
 
 class _FirstParts:
-    """Version 0.1.0 had no dead ends, and kept no record of underflow."""
+    """Version 0.1.0 had no dead ends."""
 
     def __new__(cls, *fields: Any) -> Any:
-        *_, terminal, _, has_default_start = fields
-        added = jnp.zeros_like(terminal), jnp.zeros_like(has_default_start), None
-        return Parts._make([*fields, *added])
+        *_, terminal, _, _ = fields
+        return Parts(*fields, jnp.zeros_like(terminal))  # type: ignore[call-arg]
 
 
 def _register() -> None:

@@ -157,7 +157,7 @@ def test_bad_factors_are_named(transitions, message):
 
 def test_a_way_out_that_float32_loses_is_noticed(float32):
     harmless = jm.Kronecker([[0.5, 0.5], [1, 1e-50]], 2)
-    jm.MRP(harmless, np.zeros(4)).check_long_run()
+    assert jm.stationary_distribution(jm.MRP(harmless, np.zeros(4))).sum() == pytest.approx(1)
     with pytest.raises(ValueError, match="below 1e-38"):
         jm.average_reward(jm.MRP(jm.Kronecker(2, [[1, 1e-50], [0, 1]], LAST), np.zeros(8)))
 

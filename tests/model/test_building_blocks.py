@@ -67,7 +67,7 @@ def test_transition_rewards_survive_every_layout():
 
 def test_an_array_keeps_the_mark_of_a_transition_too_rare_for_float32(float32):
     rare = jm.MRP(jm.Sparse([[0, 1], [1, 0]], [[1, 1e-45], [1, 0]]), [0, 1])
-    assert np.signbit(rare.to_dense().transitions).tolist() == [[False, True], [False, False]]
+    assert (np.asarray(rare.to_dense().transitions) > 0).tolist() == [[True, True], [False, True]]
 
 
 def test_sparse_models_are_padded_into_a_stack_that_sweep_takes():

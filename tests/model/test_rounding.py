@@ -76,7 +76,9 @@ def test_projected_gradient_ascent_reaches_the_optimum(float32):
     )
 
 
-@pytest.mark.parametrize("form", [np.array, scipy.sparse.csr_array])
+@pytest.mark.parametrize(
+    "form", [np.array, pytest.param(scipy.sparse.csr_array, marks=pytest.mark.thorough)]
+)
 @pytest.mark.parametrize("back", [3e-45, 1e-37])
 def test_a_long_run_that_rests_on_underflow_is_refused(float32, form, back):
     chain = jm.MRP(form([[1, 1e-45], [back, 1]]), [0, 1], initial=0).replace(rewards=[1, 2])
@@ -87,11 +89,54 @@ def test_a_long_run_that_rests_on_underflow_is_refused(float32, form, back):
         assert np.isnan(jax.jit(jm.average_reward)(chain).gain).all()
 
 
+@pytest.mark.thorough
 def test_a_total_that_rests_on_underflow_is_refused(float32):
     # State 0 is worth 1, but in float32 it would seem to stay for ever and be worth 0.
     chain = jm.MRP([[1, 1e-45, 0], [0, 0, 1], [0, 0, 1]], [0, 1, 0])
     with pytest.raises(ValueError, match="float64"):
         jm.values(chain, 1)
+
+
+def test_traced_transitions_tell_underflow_from_zero(float32):
+    def worth(chance, gamma):
+        rows = jnp.array([[1.0, 0, 0], [0, 0, 1], [0, 0, 1]]).at[0, 1].set(chance)
+        return jm.values(jm.MRP(rows, [0, 1, 0]), gamma)[0]
+
+    chances, gammas = np.float32([1e-45, 1e-45, 0, -0.0, 1e-20]), np.float32([1, 0.5, 1, 1, 1])
+    np.testing.assert_allclose(jax.vmap(worth)(chances, gammas), [np.nan, 0, 0, 0, 1], rtol=1e-6)
+
+
+def test_a_saturated_softmax_fails_only_where_it_decides_the_total(float32):
+    # Action 0 waits for free, and action 1 ends the episode and pays 1.
+    mdp = jm.MDP([np.eye(2)] * 2, [[0, 1], [0, 0]], terminal=[1])
+    logits = jnp.array([[0, -200], [-200, 0], [0, -np.inf]])[:, None].repeat(2, axis=1)
+    worth = jax.vmap(lambda x: jm.expected_return(mdp, 1, jm.softmax_policy(mdp, x)))(logits)
+    np.testing.assert_array_equal(worth, [np.nan, 1, 0])
+
+
+@pytest.mark.thorough
+def test_underflow_survives_every_way_of_making_a_model(float32):
+    def step(chance, state, _, leaves):
+        return jnp.where(state == 0, leaves, 2), jnp.where(leaves, chance, 1 - chance), state == 1
+
+    mdp = jm.MDP.from_function(step, 3, 2, 2, params=1e-50, tabulate=False)
+    for model in mdp, mdp.to_dense():
+        with pytest.raises(ValueError, match="float64"):
+            jm.values(jm.induced_mrp(model, np.full((3, 2), 0.5)), 1)
+    with jax.enable_x64(), pytest.raises(ValueError, match="float64"):
+        jm.values(model, 1, [0, 0, 0])
+
+
+@pytest.mark.thorough
+def test_an_optimum_that_rests_on_underflow_is_refused(float32):
+    # Waiting in state 0 would earn 10 in the end, where leaving earns 1.
+    moves = [[[1, 1e-45, 0], [0, 0, 1]], [[0, 0, 1]] * 2, [[0, 0, 1]] * 2]
+    mdp = jm.MDP(moves, [[0, 1], [10, 10], [0, 0]])
+    with pytest.raises(ValueError, match="float64"):
+        jm.solve(mdp, 1)
+    assert jm.solve(mdp.replace(rewards=[[-1, 1], [10, 10], [0, 0]]), 1).values[0] == 1
+    with pytest.raises(ValueError, match="float64"):
+        jm.solve_average(jm.MDP([[[1, 1e-45], [1, 0]], [[0, 1]] * 2], [[0, 1], [2, 2]]))
 
 
 def test_underflow_is_judged_for_the_policy_at_hand(float32):
@@ -101,7 +146,7 @@ def test_underflow_is_judged_for_the_policy_at_hand(float32):
         jm.average_reward(mdp, [0, 0])
 
 
-@pytest.mark.parametrize("factored", [False, True])
+@pytest.mark.parametrize("factored", [False, pytest.param(True, marks=pytest.mark.thorough)])
 def test_a_policy_whose_underflow_decides_the_long_run_is_refused(float32, factored):
     moves = jm.PostDecision([[0, 1]] * 2, np.eye(2)) if factored else [np.eye(2)] * 2
     mdp = jm.MDP(moves, [0, 1], initial=0)

@@ -19,7 +19,7 @@ from jaxmdp._src.support.checks import ConvergenceError, has_failed, poison
 from jaxmdp._src.support.entry import entry_point
 from jaxmdp._src.support.float64 import in_float64
 from jaxmdp._src.support.summary import result
-from jaxmdp._src.support.types import Flag, Input, PerState, StateMask
+from jaxmdp._src.support.types import Flag, Input, PerState, Policy, StateMask
 
 _FACTOR_ENTRIES = 2**19
 """Under `vmap`, a CPU takes as many chains at once as have dense factors of this size in all."""
@@ -102,11 +102,9 @@ def stationary_distribution(model: Model, policy: Input = None) -> PerState:
 
 def _checked_long_run(model: Model, policy: Input, *, has_rewards: bool) -> Terms:
     problem = Problem.read(model, 1.0, policy)
-    is_resolved = model.check_long_run(problem.policy)
     terms = _long_run(problem, has_rewards, has_rewards and model.may_have_dead_ends)
-    terms = poison(terms, is_resolved)
     if has_failed(terms[0]):
-        raise long_run_failure(model)
+        raise problem.underflow_failure() or long_run_failure(model)
     return terms
 
 
@@ -122,7 +120,17 @@ def _long_run(problem: Problem, has_rewards: bool, may_have_dead_ends: bool) -> 
     inputs = Inputs(model.kernel, policy, model.initial, rewards)
     chunk = max(1, _FACTOR_ENTRIES // model.num_states**2)
     terms, classes = in_float64(_evaluate, inputs, chunk=chunk)
-    return finish(terms, inputs, classes, doomed, evaluator.valid)[0]
+    valid = evaluator.valid & is_free_of_underflow(evaluator, policy, classes)
+    return finish(terms, inputs, classes, doomed, valid)[0]
+
+
+def is_free_of_underflow(problem: Problem, policy: Policy, classes: Classes) -> Flag | bool:
+    """Whether no probability that float32 lost can change the long run of `policy`."""
+    if not problem.may_underflow:
+        return True
+    labels = jnp.where(classes.recurrent, classes.labels, -1)
+    underflow = problem.underflow(policy)
+    return underflow.spares_long_run(classes.anchors, labels, problem.model.dead_ends)
 
 
 def _evaluate(inputs: Inputs) -> tuple[Terms, Classes]:

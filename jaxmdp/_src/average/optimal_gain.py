@@ -13,15 +13,16 @@ from jax import lax
 
 from jaxmdp._src.average.classes import Classes
 from jaxmdp._src.average.limit import Anchored, LimitingMatrix, with_good_anchors
-from jaxmdp._src.average.long_run import finish, long_run_failure
+from jaxmdp._src.average.long_run import finish, is_free_of_underflow, long_run_failure
 from jaxmdp._src.average.long_run_derivatives import Inputs, Terms
 from jaxmdp._src.average.ranking import Ranker
 from jaxmdp._src.bellman.dead_ends import avoiding_dead_ends
 from jaxmdp._src.bellman.operator import Bellman
+from jaxmdp._src.bellman.problem import TO_BE_FOUND, Problem
 from jaxmdp._src.bellman.stopping import Stopping
 from jaxmdp._src.control.optimum import discounted_policy
 from jaxmdp._src.model import MDP, Model, read_gamma
-from jaxmdp._src.model.process import check_model, in_default_float
+from jaxmdp._src.model.policy import even_over
 from jaxmdp._src.support.checks import ConvergenceError, has_failed, poison
 from jaxmdp._src.support.entry import entry_point
 from jaxmdp._src.support.float64 import in_float64
@@ -92,26 +93,24 @@ def solve_average(mdp: MDP, *, max_steps: Input = None) -> AverageSolution:
         >>> best.gain.tolist(), best.bias.tolist(), best.actions.tolist()
         ([1.0, 1.0], [1.0, 0.0], [0, 0])
     """
-    check_model(mdp, needs_actions=True)
-    stopping = Stopping.read(None, max_steps)
-    solution, gave_up = _solve_average(in_default_float(mdp), stopping, mdp.may_have_dead_ends)
+    problem = Problem.read(mdp, 1.0, TO_BE_FOUND)
+    solution, gave_up = _solve_average(problem, Stopping.read(None, max_steps))
     if has_failed(solution.gain):
         if gave_up:
             raise ConvergenceError(
                 f"Policy iteration was still changing actions after {solution.steps} steps, as "
                 "rounding hides which is best. Pass max_steps to get the last policy."
             )
-        raise long_run_failure(mdp)
-    return poison(solution, mdp.check_long_run() & mdp.check_long_run(solution.actions))
+        raise problem.underflow_failure() or long_run_failure(mdp)
+    return solution
 
 
-@entry_point(static_argnums=2)
-def _solve_average(
-    model: Model, stopping: Stopping, may_have_dead_ends: bool
-) -> tuple[AverageSolution, Flag]:
+@entry_point
+def _solve_average(problem: Problem, stopping: Stopping) -> tuple[AverageSolution, Flag]:
+    problem, model = problem.prepare(), problem.model
     kernel, rewards, legal = model.kernel, model.parts.rewards, model.action_mask
     doomed = jnp.zeros(model.num_states, bool)
-    if may_have_dead_ends:
+    if problem.may_have_dead_ends:
         doomed, safe = avoiding_dead_ends(kernel, legal, model.dead_ends)
         # In a doomed state all actions are equally bad, so it is left only its first.
         first = jnp.arange(model.num_actions) == legal.argmax(axis=1)[:, None]
@@ -123,6 +122,12 @@ def _solve_average(
     gave_up = jnp.isfinite(end.result[0]).all() & ~converged & (stopping.max_steps is None)
     inputs = Inputs(kernel, actions, model.initial, rewards)
     is_usable = model.is_valid & stopping.is_valid & ~gave_up
+    if problem.may_underflow:
+        # Where gains differ, a lost move of any action might lead to a better one.
+        gain = end.result[0]
+        is_level = jnp.ptp(gain) <= 1e-6 * jnp.abs(gain).max()
+        is_usable &= is_level | ~problem.underflow(even_over(model.action_mask)).has_occurred()
+        is_usable &= is_free_of_underflow(problem, actions, end.classes)
     (gain, bias, distribution), valid = finish(end.result, inputs, end.classes, doomed, is_usable)
     policy = jax.nn.one_hot(actions, model.num_actions, dtype=float)
     policy, actions, converged = poison((policy, actions, converged), valid)

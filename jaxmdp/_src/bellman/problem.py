@@ -1,5 +1,6 @@
 """The arguments of a call: read once at the door of each function, and checked again inside."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -18,7 +19,15 @@ from jaxmdp._src.kernels.graph import can_enter
 from jaxmdp._src.linear import Discount, System, solve
 from jaxmdp._src.model import Model, read_gamma
 from jaxmdp._src.model.alignment import aligned
-from jaxmdp._src.model.policy import Softmax, probabilities_of, read_policy, standardize
+from jaxmdp._src.model.policy import (
+    Softmax,
+    even_over,
+    lost_actions,
+    may_have_tiny_entry,
+    probabilities_of,
+    read_policy,
+    standardize,
+)
 from jaxmdp._src.model.process import check_model, in_default_float
 from jaxmdp._src.model.underflow import Underflow
 from jaxmdp._src.support.arrays import as_floats, default_float, is_integer, is_traced
@@ -41,6 +50,7 @@ from jaxmdp._src.support.types import (
     Input,
     PerAction,
     PerState,
+    Policy,
     Scalar,
     StateMask,
     pytree,
@@ -64,10 +74,13 @@ class Problem:
     temperature: Scalar | None = None
     final_values: PerState | None = None
     may_have_dead_ends: bool = static(default=True)
-    valid: Any = None
-    """Whether the traced arguments passed their checks. `prepare` completes it."""
     is_softmax: bool = static(default=False)
     """Whether the policy came as a `Softmax`, so that its rows sum to 1 however it moves."""
+    may_underflow: bool = static(default=False)
+    """Whether γ may be 1 while some probability is too small for float32."""
+    valid: Any = None
+    """Whether the traced arguments passed their checks. `prepare` fills in this and the next."""
+    lost_actions: ActionMask | None = None
 
     @classmethod
     def read(
@@ -85,21 +98,25 @@ class Problem:
         check_model(model, needs_actions=needs_actions or policy is TO_BE_FOUND)
         horizon = None if horizon is None else check_count(horizon, "horizon", 0, MOST_STEPS)
         discount = read_gamma(gamma)
-        given = (None, False) if policy is TO_BE_FOUND else read_policy(model, policy, horizon)
+        may_be_one = discount.near_one and (is_traced(discount) or discount.complement == 0)
+        is_endless, is_softmax = bool(may_be_one) and horizon is None, isinstance(policy, Softmax)
+        policy, is_timed = (
+            (None, False)
+            if policy is TO_BE_FOUND
+            else read_policy(model, policy, horizon, keep_tiny=is_endless)
+        )
         if temperature is not None:
             temperature = read_positive(temperature, "temperature")
         if final_values is not None:
             if horizon is None:
                 raise ValueError("final_values are those at the horizon, so pass a horizon too.")
             final_values = read_values(model, final_values, "final_values")
-        valid, is_softmax = None, isinstance(policy, Softmax)
-        if discount.near_one and horizon is None:
-            if is_traced(discount):
-                valid = ~discount.is_one | (model.parts.underflow != Underflow.DECISIVE)
-            elif discount.complement == 0 and is_traced(safe := model.check_long_run(given[0])):
-                valid = safe
-        options = temperature, final_values, model.may_have_dead_ends, valid, is_softmax
-        return cls(in_default_float(model), discount, given[0], horizon, given[1], *options)
+        cast = in_default_float(model)
+        may_underflow = is_endless and (
+            model.may_underflow or cast.may_underflow or may_have_tiny_entry(policy)
+        )
+        options = temperature, final_values, model.may_have_dead_ends, is_softmax, may_underflow
+        return cls(cast, discount, policy, horizon, is_timed, *options)
 
     def horizon_work(self, *_: Any) -> int:
         """The transitions that a call visits. A long one runs in stages, and can be interrupted."""
@@ -112,14 +129,15 @@ class Problem:
             valid = each_valid.all()
         else:
             policy, valid = standardize(self.model, self.policy)
-        valid &= self.model.is_valid & self.discount.is_valid & (self.valid is None or self.valid)
+        valid &= self.model.is_valid & self.discount.is_valid
         if (temperature := self.temperature) is not None:
             valid &= temperature > 0
             temperature = poison(temperature, temperature > 0)
         if self.final_values is not None:
             valid &= jnp.isfinite(self.final_values).all()
-        discount = self.discount.checked()
-        return replace(self, discount=discount, policy=policy, temperature=temperature, valid=valid)
+        lost = lost_actions(self.model, self.policy) if self.may_underflow else None
+        prepared = replace(self, discount=self.discount.checked(), temperature=temperature)
+        return replace(prepared, policy=policy, valid=valid, lost_actions=lost)
 
     @property
     def bellman(self) -> Bellman:
@@ -152,6 +170,21 @@ class Problem:
     def probabilities(self) -> PerAction:
         return probabilities_of(self.model, self.policy)
 
+    def underflow(self, policy: Policy | None = None) -> Underflow:
+        """The moves of this policy or another, if `may_underflow`."""
+        table = probabilities_of(self.model, self.policy if policy is None else policy)
+        return lax.stop_gradient(Underflow(self.model.kernel, table, self.lost_actions))
+
+    def is_exact_at_one(self, test: Callable[[], Flag]) -> Flag | bool:
+        """Whether γ is below 1, or else a `test` shows that underflow does no harm."""
+        return not self.may_underflow or undiscounted.only_at_one(self.discount, test, True)
+
+    def ends_as_it_seems(self, doomed: StateMask) -> Flag | bool:
+        recurrent, rewards = self.system.recurrent, self.model.parts.rewards
+        return self.is_exact_at_one(
+            lambda: self.underflow().spares_totals(recurrent, doomed, rewards)
+        )
+
     @cached_property
     def rewards(self) -> PerState:
         """The expected reward of each state under the policy."""
@@ -183,13 +216,19 @@ class Problem:
         """At γ = 1, recurrent states whose total rises without bound or has no limit."""
         return undiscounted.not_falling(self.system, self.rewards, self.pays_for_ever)
 
-    @property
+    @cached_property
     def has_values(self) -> Flag | bool:
         doomed = self.ruin[0]
-        return doomed is None or has_survivor(doomed, self.model.terminal) & ~self.unbounded.any()
+        if doomed is None:
+            return True
+        is_bounded = has_survivor(doomed, self.model.terminal) & ~self.unbounded.any()
+        return is_bounded & self.ends_as_it_seems(doomed)
 
     def visited_for_ever(self, starts: StateMask) -> StateMask:
         return undiscounted.visited_for_ever(self.system, self.rewards, starts)
+
+    def has_finite_visits(self, starts: StateMask) -> Flag:
+        return ~self.visited_for_ever(starts).any() & self.ends_as_it_seems(self.pays_for_ever)
 
     def finite_values(self) -> PerState:
         """V, with 0 in place of −inf."""
@@ -233,11 +272,21 @@ class Problem:
         return result
 
     def failure(self, visits_from: Input = None) -> ValueError:
-        if (endless := self.endless_failure(visits_from)) is not None:
-            return endless
+        if (error := self.underflow_failure() or self.endless_failure(visits_from)) is not None:
+            return error
         if visits_from is None and self.model.is_valid and self.model.dead_ends.any():
             return no_survivor(self.model)
         return numerical_failure(self.model)
+
+    def underflow_failure(self) -> ConvergenceError | None:
+        if not (self.may_underflow and self.model.is_valid and _has_underflow(self)):
+            return None
+        return ConvergenceError(
+            "The long run may depend on transitions or actions with probabilities below 1e-38, "
+            "which float32 cannot hold. Build the model in float64, after "
+            "jax.config.update('jax_enable_x64', True), or use a gamma below 1. If they cannot "
+            "happen, give them the probability 0 or the logit -inf."
+        )
 
     def endless_failure(self, visits_from: Input = None) -> ConvergenceError | None:
         if self.discount.complement > 0 or self.horizon is not None or not self.model.is_valid:
@@ -285,6 +334,12 @@ def numerical_failure(model: Model) -> ValueError:
         "mixes too slowly, or its rewards cancel over too many steps. Scale the rewards down, "
         "or move gamma further from 1."
     )
+
+
+@entry_point
+def _has_underflow(problem: Problem) -> Flag:
+    every_action = even_over(problem.model.action_mask) if problem.policy is None else None
+    return problem.prepare().underflow(every_action).has_occurred()
 
 
 @entry_point

@@ -23,6 +23,7 @@ from jaxmdp._src.control.induction import backward_induction
 from jaxmdp._src.control.optimum import Checkpoint, Status, find_optimum, step_limit
 from jaxmdp._src.control.solution import Solution, tables_of
 from jaxmdp._src.model import MDP
+from jaxmdp._src.model.policy import even_over
 from jaxmdp._src.model.process import split_over
 from jaxmdp._src.support.arrays import is_traced
 from jaxmdp._src.support.checks import (
@@ -36,6 +37,7 @@ from jaxmdp._src.support.derivatives import undifferentiable_at
 from jaxmdp._src.support.entry import entry_point
 from jaxmdp._src.support.float64 import in_float64
 from jaxmdp._src.support.staging import in_stages, is_eager
+from jaxmdp._src.support.subnormal import at_least_subnormal
 from jaxmdp._src.support.types import Count, Input
 
 _METHODS = "auto", "value_iteration", "policy_iteration"
@@ -110,6 +112,8 @@ def solve(
 def _failure(mdp: MDP, problem: Problem, stopping: Stopping, status: Status) -> ValueError:
     if not mdp.is_valid:
         return numerical_failure(mdp)
+    if (underflow := problem.underflow_failure()) is not None:
+        return underflow
     if status.endless_state >= 0:
         return never_ends(mdp, int(status.endless_state), "the best total reward has")
     if not status.has_survivor:
@@ -181,4 +185,13 @@ def _solve(
         optimum.is_usable & problem.valid & stopping.is_valid & jnp.isfinite(optimum.values).all()
     )
     solution = Solution(*tables, optimum.status.bound, optimum.converged, steps)  # type: ignore[call-arg]
-    return poison(solution, usable)._replace(steps=steps), lax.stop_gradient(optimum.status)
+    usable &= problem.is_exact_at_one(
+        lambda: problem.underflow(even_over(bellman.legal)).spares_optimum(
+            solution.optimal_actions, solution.values
+        )
+    )
+    solution = poison(solution, usable)._replace(steps=steps)
+    if bellman.is_soft and solution.policy.dtype == jnp.float32:
+        policy = at_least_subnormal(solution.policy, solution.log_policy > -jnp.inf)
+        solution = solution._replace(policy=policy)
+    return solution, lax.stop_gradient(optimum.status)

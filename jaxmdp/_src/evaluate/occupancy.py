@@ -155,7 +155,7 @@ def _visits(problem: Problem, normalize: bool) -> PerState:
     visits = _nonnegative(solve(problem.system, initial, transpose=True))
     if normalize:
         return problem.finish(discount.complement * visits, ~discount.is_one)
-    return problem.finish(visits, ~problem.visited_for_ever(initial > 0).any())
+    return problem.finish(visits, problem.has_finite_visits(initial > 0))
 
 
 def _conserved(problem: Problem, occupancy: Array, normalize: bool) -> Array:
@@ -202,5 +202,5 @@ def _distributions(problem: Problem) -> Float[Array, "T S"]:
 @entry_point
 def _successor_matrix(problem: Problem) -> Matrix:
     problem, num_states = problem.prepare(), problem.model.num_states
-    ends = ~problem.visited_for_ever(jnp.ones(num_states, bool)).any()
+    ends = problem.has_finite_visits(jnp.ones(num_states, bool))
     return problem.finish(_nonnegative(inverse(problem.system)), ends)

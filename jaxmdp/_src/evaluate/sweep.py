@@ -24,6 +24,7 @@ from jaxmdp._src.support.batch import even_parts
 from jaxmdp._src.support.checks import check_fits, looks_poisoned, require
 from jaxmdp._src.support.devices import split_rows
 from jaxmdp._src.support.entry import entry_point
+from jaxmdp._src.support.probabilities import keep_positive
 from jaxmdp._src.support.staging import in_stages, is_eager
 from jaxmdp._src.support.types import Input, pytree, static
 
@@ -123,7 +124,8 @@ def _read_policies(policies: Input, model: Model) -> Any:
     array = as_array(policies, "policies")
     two_axes = ".S" if _is_batch(array, model) else "SA"
     ordered = aligned(policies, "policies", model.labels, "S", two_axes, ".SA")
-    return array if ordered is policies else as_array(ordered, "policies")
+    array = array if ordered is policies else as_array(ordered, "policies")
+    return array if is_traced(array) else keep_positive(array)
 
 
 def _is_batch(policies: Any, model: Model) -> bool:

@@ -67,8 +67,6 @@ def _edit(
         changes.get("action_mask", host.legal > 0),
     )
 
-    if "transitions" not in changes:
-        new = new._replace(underflow=old.underflow)
     if "initial" not in changes:
         new = new._replace(has_default_start=old.has_default_start)
         if "terminal" in changes:

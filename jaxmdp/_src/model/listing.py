@@ -10,9 +10,9 @@ from jaxtyping import Array, Float
 from jaxmdp._src.kernels import Dense, Function, Kernel, Table
 from jaxmdp._src.model import sources
 from jaxmdp._src.model.parts import Parts
+from jaxmdp._src.model.underflow import keeping_lost_moves
 from jaxmdp._src.support.arrays import is_float
 from jaxmdp._src.support.checks import check_fits, poison
-from jaxmdp._src.support.derivatives import with_derivative
 from jaxmdp._src.support.entry import entry_point
 
 
@@ -50,12 +50,7 @@ def reward_entries(parts: Parts) -> tuple[Any, Any] | None:
 @entry_point
 def densify(parts: Parts) -> tuple[Dense, Float[Array, "S A S"] | None]:
     """The kernel and the payoffs of the same model, held as arrays."""
-    probabilities = _as_array(parts.kernel)
-    if isinstance(table := parts.kernel, Table):
-        # A sum drops the sign of −0.0, which marks a transition too rare for float32.
-        signs = jax.tree.map(lambda x: jnp.signbit(x) * 1.0 if is_float(x) else x, table)
-        is_rare = (probabilities == 0) & (_as_array(signs) > 0)
-        probabilities = with_derivative(jnp.where(is_rare, -0.0, probabilities), probabilities)
+    probabilities = keeping_lost_moves(_as_array, parts.kernel)
     if parts.payoffs is None:
         return Dense(probabilities), None
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxmdp._src.kernels import Function, Storage
+from jaxmdp._src.kernels import Dense, Function, Storage, Table
 from jaxmdp._src.model.alignment import aligned, has_axes
 from jaxmdp._src.model.labels import Labels
 from jaxmdp._src.model.lookup import start_by_index, terminal_by_index
@@ -15,11 +15,9 @@ from jaxmdp._src.model.transitions import (
     Sparse,
     TransitionRewards,
     aligned_entries,
-    host_entries,
     is_sparse_matrix,
     read_payoffs,
 )
-from jaxmdp._src.model.underflow import Underflow, assess_underflow
 from jaxmdp._src.support.arrays import (
     as_array,
     as_floats,
@@ -57,8 +55,6 @@ class Parts(NamedTuple):
     has_default_start: Scalar
     dead_ends: PerState
     """1 in a state whose every reward is −inf. Its `rewards` are held as 0."""
-    underflow: Scalar
-    """An `Underflow`: whether probabilities were too small for float32, and if that matters."""
     own_rewards: PerAction | None = None
     """If terminal states pay on arrival: what each state pays itself, which `rewards` combines."""
 
@@ -92,7 +88,6 @@ class Reader:
             start, initial_ok = read_distribution(initial, "initial", len(start), self.labels)
         allowed, mask_ok = self._allowed(action_mask, is_terminal)
         given = self.kernel if self.is_settled else self.kernel.cleaned()
-        may_underflow = given is not self.kernel and default_float() == np.float32
         if isinstance(given, Function) and not self.is_settled:
             given = replace(given, live=(allowed & ~is_terminal[:, None]).astype(default_float()))
         self.kernel = given
@@ -130,13 +125,8 @@ class Reader:
             tie = (jnp.nan_to_num(given_totals) - jnp.nan_to_num(totals)).sum()
             tie *= jnp.where(valid, 0, jnp.nan).astype(tie.dtype)
             expected, start = expected + tie, start + tie
-        underflow = Underflow.NONE
-        if may_underflow:
-            underflow = assess_underflow(
-                kernel, np.ones(kernel.shape, bool) if is_traced(legal) else legal
-            )
         is_dead = is_stuck & ~is_terminal
-        flags = is_terminal, legal, np.array(initial is None), is_dead, np.array(underflow)
+        flags = is_terminal, legal, np.array(initial is None), is_dead
         masks: list[Any] = [flag.astype(default_float()) for flag in flags]
         parts = to_device(Parts(kernel, expected, payoffs, start, *masks))
         if prizes is None:
@@ -261,11 +251,16 @@ class Reader:
         return require(sound | is_terminal[:, None] | ~legal, complain, self.kernel)
 
     def _columns_sum_to_one(self) -> bool:
-        if (entries := host_entries(self.kernel)) is None:
+        kernel = to_host(self.kernel)
+        if is_traced(kernel) or not isinstance(kernel, Dense | Table):
             return False
-        (num_states, num_actions), (rows, next_states, probabilities) = self.kernel.shape, entries
-        columns = next_states.clip(0, num_states - 1) * num_actions + rows % num_actions
-        sums = np.bincount(columns, probabilities, num_states * num_actions)
+        num_states, num_actions = kernel.shape
+        if isinstance(kernel, Dense):
+            sums = kernel.probabilities.sum(axis=0)
+        else:
+            rows, next_states, probabilities = kernel.entries()
+            columns = next_states.clip(0, num_states - 1) * num_actions + rows % num_actions
+            sums = np.bincount(columns, probabilities, num_states * num_actions)
         return np.allclose(sums, 1, rtol=0, atol=row_tolerance(num_states, num_states))
 
     def _check_prizes(self, prizes: Any) -> Any:

@@ -23,7 +23,14 @@ from jaxmdp._src.support.arrays import (
 from jaxmdp._src.support.checks import check_shape, poison, require
 from jaxmdp._src.support.derivatives import constant, with_derivative
 from jaxmdp._src.support.entry import entry_point
-from jaxmdp._src.support.probabilities import clip_rounding, policy_tolerance, rounding
+from jaxmdp._src.support.probabilities import (
+    clean_probabilities,
+    clip_rounding,
+    is_clean,
+    policy_tolerance,
+    rounding,
+)
+from jaxmdp._src.support.subnormal import at_least_subnormal, is_subnormal
 from jaxmdp._src.support.types import ActionMask, Flag, Input, PerAction, Policy, pytree
 
 _WORTH_A_SECOND_PROGRAM = 2**23
@@ -52,10 +59,12 @@ class Softmax:
     logits: Input
 
 
-def read_policy(model: Model, policy: Input, horizon: int | None = None) -> tuple[Any, bool]:
+def read_policy(
+    model: Model, policy: Input, horizon: int | None = None, *, keep_tiny: bool = False
+) -> tuple[Any, bool]:
     """The policy as floats (S, A) or integers (S,), and whether it has a time axis before those.
 
-    Its values are checked now if they are concrete.
+    Its values are checked now if they are concrete. `keep_tiny` is as for `softmax_of`.
     """
     if not model.has_actions:
         if policy is not None:
@@ -64,8 +73,8 @@ def read_policy(model: Model, policy: Input, horizon: int | None = None) -> tupl
     if policy is None:
         raise TypeError("An MDP needs a policy: probabilities (S, A) or integer actions (S,).")
     if isinstance(policy, Softmax):
-        table = softmax_of(model, policy.logits, horizon)
-        return _restore_underflow(model, table, policy.logits), table.ndim == 3
+        table = softmax_of(model, policy.logits, horizon, keep_tiny=keep_tiny)
+        return table, table.ndim == 3
     array = as_array(policy, "policy")
     are_actions, is_timed = _interpret(array, model.kernel.shape, horizon)
     ordered = aligned(
@@ -84,20 +93,10 @@ def read_policy(model: Model, policy: Input, horizon: int | None = None) -> tupl
     return array, is_timed
 
 
-def _restore_underflow(model: Model, table: Any, logits: Input) -> Any:
-    """Puts back, in float64, what a concrete softmax lost, so that `check_long_run` can see it."""
-    if is_traced(table) or table.dtype != np.float32 or np.asarray(table).all():
-        return table
-    logits = as_floats(aligned(logits, "logits", model.labels, "SA", ".SA"), "logits")
-    logits = np.where(np.asarray(model.parts.legal) > 0, logits, -np.inf).astype(np.float64)
-    weights = np.exp(logits - logits.max(axis=-1, keepdims=True))
-    return np.where(np.asarray(table) > 0, table, weights / weights.sum(axis=-1, keepdims=True))
-
-
 def _as_probabilities(given: Any) -> Any:
     policy, num_actions = as_floats(given, "policy"), given.shape[-1]
-    if not is_traced(policy):
-        policy = clip_rounding(policy, num_actions)
+    if not is_traced(policy) and not is_clean(policy):
+        policy = clean_probabilities(policy, num_actions)
     if (tolerance := policy_tolerance(num_actions, given.dtype)) == policy_tolerance(
         num_actions, policy.dtype
     ):
@@ -219,6 +218,19 @@ def standardize(model: Model, policy: Policy | None) -> tuple[Policy, Flag]:
     return policy, (terminal | is_distribution & ~takes_masked).all()
 
 
+def may_have_tiny_entry(policy: Policy | None) -> bool:
+    """False only if it is known, without tracing, that float32 holds every probability."""
+    is_table = policy is not None and not is_integer(policy)
+    return is_table and default_float() == np.float32 and not is_clean(policy)
+
+
+def lost_actions(model: Model, policy: Policy | None) -> ActionMask:
+    """The actions whose probability underflowed. `standardize` makes these 0."""
+    if policy is None or is_integer(policy):
+        return jnp.zeros(model.kernel.shape, bool)
+    return is_subnormal(policy.astype(float)) & model.action_mask & ~model.terminal[:, None]
+
+
 def probabilities_of(model: Model, policy: Policy) -> PerAction:
     """A standardized policy as an (S, A) table that is even at terminal states."""
     if is_integer(policy):
@@ -252,11 +264,16 @@ def softmax_policy(mdp: MDP, logits: Input) -> PerAction:
         [[0.5, 0.5, 0.0]]
     """
     check_model(mdp, needs_actions=True)
-    return softmax_of(mdp, logits)
+    return softmax_of(mdp, logits, keep_tiny=True)
 
 
-def softmax_of(mdp: Model, logits: Input, horizon: int | None = None) -> PerAction:
-    """`softmax_policy`, for logits that may have a time axis of length `horizon`."""
+def softmax_of(
+    mdp: Model, logits: Input, horizon: int | None = None, *, keep_tiny: bool = False
+) -> PerAction:
+    """`softmax_policy`, for logits that may have a time axis of length `horizon`.
+
+    With `keep_tiny`, a probability that underflows float32 is subnormal rather than 0.
+    """
     logits = as_floats(aligned(logits, "logits", mdp.labels, "SA", ".SA"), "logits")
     timed = [] if horizon is None else [(horizon, *mdp.kernel.shape)]
     check_shape(logits, "logits", mdp.kernel.shape, *timed)
@@ -269,11 +286,11 @@ def softmax_of(mdp: Model, logits: Input, horizon: int | None = None) -> PerActi
                 f"{largest[i]}. It must be finite."
             ),
         )
-    return _masked_softmax(logits, mdp.parts.legal)
+    return _masked_softmax(logits, mdp.parts.legal, keep_tiny and default_float() == np.float32)
 
 
-@entry_point
-def _masked_softmax(logits: PerAction, legal: PerAction) -> PerAction:
+@entry_point(static_argnums=2)
+def _masked_softmax(logits: PerAction, legal: PerAction, keep_tiny: bool) -> PerAction:
     legal = jnp.broadcast_to(legal > 0, logits.shape)
     logits = jnp.where(legal, logits, -jnp.inf)
     # Measured from the largest logit, that one's derivative is minus the sum of the others'. Taken
@@ -282,7 +299,8 @@ def _masked_softmax(logits: PerAction, legal: PerAction) -> PerAction:
     leads = (gaps == 0) & ((gaps == 0).sum(axis=-1, keepdims=True) == 1)
     weights = jnp.exp(with_derivative(gaps, jnp.where(leads, 0, gaps)))
     # The select stops the infinite slope of a caller's log(0) from reaching the logits.
-    return jnp.where(legal, weights / weights.sum(axis=-1, keepdims=True), 0)
+    policy = jnp.where(legal, weights / weights.sum(axis=-1, keepdims=True), 0)
+    return at_least_subnormal(policy, gaps > -jnp.inf) if keep_tiny else policy
 
 
 def policy_from_occupancy(occupancy: Input, *, action_mask: Input = None) -> PerAction:

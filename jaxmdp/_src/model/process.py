@@ -11,7 +11,7 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import PyTree
 
-from jaxmdp._src.kernels import Split, Step, Storage
+from jaxmdp._src.kernels import Function, Split, Step, Storage
 from jaxmdp._src.model import listing, sources
 from jaxmdp._src.model.alignment import aligned, check_one_order
 from jaxmdp._src.model.editing import ARRAYS, edit
@@ -25,17 +25,17 @@ from jaxmdp._src.model.transitions import (
     is_sparse_matrix,
     read_labelled,
 )
-from jaxmdp._src.model.underflow import Underflow, assess_underflow
 from jaxmdp._src.support.arrays import (
     as_array,
     cast_floats,
     default_float,
-    is_integer,
+    is_float,
     is_traced,
     to_host,
 )
-from jaxmdp._src.support.checks import check_fits, require
-from jaxmdp._src.support.probabilities import clean_probabilities, is_clean
+from jaxmdp._src.support.checks import check_fits
+from jaxmdp._src.support.derivatives import with_derivative
+from jaxmdp._src.support.subnormal import at_least_subnormal, is_positive, is_subnormal
 from jaxmdp._src.support.summary import describe
 from jaxmdp._src.support.types import ActionMask, Flag, Input, PerAction, PerState, StateMask
 
@@ -155,26 +155,13 @@ class Model:
         """False if it was built from bad input under a transform, where nothing can raise."""
         return jnp.isfinite(self.parts.rewards).all()
 
-    def check_long_run(self, policy: Any = None) -> Any:
-        """Refuse γ = 1 and long-run averages, if they depend on probabilities that underflowed.
-
-        Returns whether they are safe, if that is traced. `policy` is as `read_policy` returns it.
-        """
-        underflow = to_host(self.parts.underflow)
-        is_known = policy is not None and not is_traced(self, policy)
-        if is_known and (underflow != Underflow.NONE or not is_clean(policy)):
-            policy, actions = np.asarray(policy), np.arange(self.num_actions)
-            table = policy[:, None] == actions if is_integer(policy) else policy
-            played = clean_probabilities(table.astype(float), self.num_actions)
-            underflow = np.array(assess_underflow(self.kernel, played))
-        return require(
-            underflow != Underflow.DECISIVE,
-            lambda: (
-                "The long run depends on transitions or actions with probabilities below 1e-38, "
-                "which float32 cannot hold. Build the model in float64, after "
-                "jax.config.update('jax_enable_x64', True), or use a gamma below 1."
-            ),
-        )
+    @cached_property
+    def may_underflow(self) -> bool:
+        """False only if it is known, without tracing, that no transition underflowed."""
+        if is_traced(self.kernel) or isinstance(self.kernel, Function):
+            return self.parts.rewards.dtype == np.float32
+        leaves = filter(is_float, jax.tree.leaves(to_host(self.kernel)))
+        return any(is_subnormal(leaf).any() for leaf in leaves)
 
     def read_start(self, start: Input, name: str) -> tuple[PerState, Any]:
         """A state or a distribution as a distribution, and whether it is a valid one."""
@@ -461,11 +448,17 @@ def check_model(model: Model, *, needs_actions: bool = False) -> None:
 
 def in_default_float[M: "Model"](model: M) -> M:
     """A model follows JAX's setting now, whatever that was when it was built."""
-    return (
-        model
-        if model.parts.rewards.dtype == default_float()
-        else cast_floats(model, default_float())
-    )
+    if model.parts.rewards.dtype == default_float():
+        return model
+
+    def cast(leaf: Any) -> Any:
+        if not is_float(leaf):
+            return jnp.asarray(leaf)
+        converted = jnp.where(is_subnormal(leaf), 0, leaf.astype(default_float()))
+        return with_derivative(at_least_subnormal(converted, is_positive(leaf)), converted)
+
+    parts = cast_floats(model.parts._replace(kernel=None), default_float())
+    return model.of(parts._replace(kernel=jax.tree.map(cast, to_host(model.kernel))), model.labels)
 
 
 def split_over(model: Model, mesh: Mesh | None) -> Model:

@@ -24,6 +24,7 @@ from jaxmdp._src.support.arrays import (
 )
 from jaxmdp._src.support.checks import check_count, check_fits, check_shape, require
 from jaxmdp._src.support.entry import entry_point
+from jaxmdp._src.support.probabilities import keep_positive
 from jaxmdp._src.support.snapshot import snapshot
 from jaxmdp._src.support.types import Input
 
@@ -36,6 +37,9 @@ def read_function(step: Step, sizes: tuple[int, int, int], params: PyTree) -> Fu
         check_count(n, name, 1) for n, name in zip(sizes, names, strict=True)
     )
     check_fits("The rewards", (states, actions), 8, "Use fewer states or actions.")
+    params = jax.tree.map(
+        lambda x: x if isinstance(x, jax.Array) else keep_positive(np.asarray(x)), params
+    )
     params, index = cast_floats(jax.tree.map(jnp.array, params), default_float()), np.int32(0)
     fixed = snapshot(step, params, index, index, index)
     return Function(

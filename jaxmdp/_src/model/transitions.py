@@ -20,7 +20,6 @@ from jaxmdp._src.support.arrays import (
     is_integer,
     is_traced,
     namespace,
-    to_host,
 )
 from jaxmdp._src.support.checks import check_count, check_shape, require
 from jaxmdp._src.support.types import Input, pytree
@@ -160,20 +159,6 @@ def export_transitions(kernel: Storage, has_actions: bool) -> Any:
         is_matrix = len(then.factors) == 1 and kernel.then.factors[0] is not None
         return PostDecision(after, then.factors[0] if is_matrix else then, kernel.absorbing)
     return shown(kernel.probabilities) if isinstance(kernel, Dense) else kernel
-
-
-def host_entries(kernel: Storage) -> tuple[np.ndarray, ...] | None:
-    """The rows, next states and probabilities of a concrete array or table, without its +0.0s."""
-    if is_traced(kernel) or not isinstance(kernel, Dense | Table):
-        return None
-    kernel = to_host(kernel)
-    if isinstance(kernel, Dense):
-        probabilities = np.asarray(kernel.probabilities)
-        exists = (probabilities != 0) | np.signbit(probabilities)
-        rows, next_states = np.nonzero(exists.reshape(-1, kernel.width))
-        return rows, next_states, probabilities[exists]
-    entries = [np.asarray(column) for column in kernel.entries() or ()]
-    return tuple(column[(entries[2] != 0) | np.signbit(entries[2])] for column in entries)
 
 
 def read_payoffs(rewards: Input, kernel: Storage, action_axis: int | None) -> Any:

@@ -1,93 +1,143 @@
-"""Whether the transitions that were too unlikely for float32 decide a chain's long run.
+"""Whether probabilities that are too small for float32 decide a long run, or a total at γ = 1.
 
-Such a transition is held as −0.0 (see `clean_probabilities`). It matters to no discounted value,
-but given unlimited time it may be the only way out of a class of states.
+The solvers take them for 0 (see `support/subnormal.py`). Given unlimited time, though, one may be
+the only way out of a set of states. The tests here err on the side of refusing.
 """
 
-from enum import IntEnum
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import jax
-import numpy as np
-import scipy.sparse
-from jaxtyping import Int, Real
-from scipy.sparse.csgraph import connected_components
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Int, PyTree
 
-from jaxmdp._src.kernels import Factored, Storage
-from jaxmdp._src.model.transitions import host_entries
-from jaxmdp._src.support.arrays import is_traced, to_host
+from jaxmdp._src.kernels import Dense, Factored, Function, Kernel, Step, Table
+from jaxmdp._src.kernels.graph import can_enter, fixed_point
+from jaxmdp._src.support.arrays import default_float, is_float
+from jaxmdp._src.support.batch import when
+from jaxmdp._src.support.derivatives import with_derivative
+from jaxmdp._src.support.subnormal import at_least_subnormal, is_positive, is_subnormal
+from jaxmdp._src.support.types import ActionMask, Flag, PerAction, PerState, StateMask, pytree
 
-_DOMINANT = 1e-25
-"""Beside a transition at least this likely, one that underflowed is negligible."""
-_MOST_EDGES = 2**25
-"""Factors whose graph is larger are not searched, and any loss in them counts as decisive."""
-
-
-class Underflow(IntEnum):
-    """What was lost, judged for the policy that plays every legal action."""
-
-    NONE = 0
-    HARMLESS = 1
-    DECISIVE = 2
+_LIKELY = 1e-25
+"""Beside a move with at least this probability, one that underflowed is negligible."""
 
 
-def assess_underflow(kernel: Storage, played: Real[np.ndarray, "S A"]) -> Underflow:
-    """Decisive if the chain of the `played` actions has fewer closed classes than it seems to.
+@pytree
+class Underflow:
+    """The moves of a policy, including those that the solvers miss."""
 
-    `played` is a mask, or probabilities in which −0.0 marks those that underflowed.
-    """
-    if isinstance(kernel, Factored) and not is_traced(kernel):
-        return _assess_factors(to_host(kernel), played)
-    if (entries := host_entries(kernel)) is None:
-        return Underflow.NONE
-    return _assess(_played_edges(entries, played), kernel.shape[0])
+    kernel: Kernel
+    policy: PerAction
+    lost_actions: ActionMask
+    """Those whose probability underflowed."""
+
+    def has_occurred(self) -> Flag:
+        return (self.lost_actions | (self.policy > 0) & _has_lost_move(self.kernel)).any()
+
+    def spares_totals(self, recurrent: StateMask, doomed: StateMask, rewards: PerAction) -> Flag:
+        """Whether episodes end as they seem to, and no lost move makes a value −inf."""
+
+        def test() -> Flag:
+            possible = _support(self.kernel)
+            goes_on = can_enter(possible, ~recurrent) | (rewards != 0) & ~doomed[:, None]
+            upsets = recurrent[:, None] & goes_on | ~doomed[:, None] & can_enter(possible, doomed)
+            return ~(self._played & upsets).any() & self._surely_reaches(recurrent)
+
+        return self._if_occurred(test)
+
+    def spares_long_run(
+        self, anchors: StateMask, classes: Int[Array, "S"], dead_ends: StateMask
+    ) -> Flag:
+        """Whether no lost move links two recurrent `classes`, which is −1 in transient states."""
+
+        def test() -> Flag:
+            leaves = (classes >= 0)[:, None] & (_support(self.kernel).crossing(classes) > 0)
+            is_linked = (anchors.sum() > 1) & (self._played & leaves).any()
+            return ~is_linked & ~dead_ends.any() & self._surely_reaches(anchors)
+
+        return self._if_occurred(test)
+
+    def spares_optimum(self, optimal: ActionMask, values: PerState) -> Flag:
+        """Whether no loop of `optimal` actions, gone round for long enough, meets a lost move."""
+
+        def keep_looping(actions: ActionMask) -> ActionMask:
+            return actions & (self.kernel.expect((~actions.any(axis=1)).astype(float)) < _LIKELY)
+
+        def test() -> Flag:
+            moves = _support(self.kernel).crossing(jnp.arange(len(values))) > 0
+            loops = fixed_point(keep_looping, optimal & moves)
+            return ~(loops & _has_lost_move(self.kernel)).any() & (values > -jnp.inf).all()
+
+        return self._if_occurred(test)
+
+    @property
+    def _played(self) -> ActionMask:
+        return (self.policy > 0) | self.lost_actions
+
+    def _if_occurred(self, test: Callable[[], Flag]) -> Flag:
+        has_occurred = self.has_occurred()
+        return when(has_occurred, test, jnp.bool_(True)) | ~has_occurred
+
+    def _surely_reaches(self, targets: StateMask) -> Flag:
+        """Whether every state has a path of likely moves to the `targets`."""
+        chain = self.kernel.weighted(self.policy)
+        return fixed_point(
+            lambda able: able | (chain.expect(able.astype(float)) >= _LIKELY), targets
+        ).all()
 
 
-def _played_edges(entries: tuple[np.ndarray, ...], played: Real[np.ndarray, "S A"]) -> list:
-    rows, targets, probabilities = entries
-    weights = played.ravel()[rows]
-    is_played = (weights > 0) | np.signbit(weights)
-    probabilities = np.where(np.signbit(weights), -0.0, probabilities * weights)
-    return [column[is_played] for column in (rows // played.shape[1], targets, probabilities)]
+def keeping_lost_moves[K](linear: Callable[..., K], kernel: Kernel, *weights: PerAction) -> K:
+    """`linear(kernel, *weights)`, whose products and sums would flush subnormal numbers to 0."""
+    result: Any = linear(kernel, *weights)
+    if default_float() == jnp.float64:
+        return result
+    if isinstance(result, Function):
+        return replace(result, step=partial(_merged_step, result.step))  # type: ignore[return-value]
+    counts = lax.stop_gradient(linear(_support(kernel), *map(_indicator, weights)))
+    kept = jax.tree.map(
+        lambda x, count: at_least_subnormal(x, count > 0) if is_float(x) else x, result, counts
+    )
+    return with_derivative(kept, result)
 
 
-def _assess_factors(kernel: Factored, played: Real[np.ndarray, "S A"]) -> Underflow:
-    """The graph has a layer of nodes before each factor, and as many closed classes as P has."""
-    stages, num_states = kernel.then.stages(), kernel.shape[0]
-    tables = kernel.lottery, *(stage.factor for stage in stages)
-    if not any(np.signbit(leaf).any() for leaf in jax.tree.leaves((tables, played))):
-        return Underflow.NONE
-    if kernel.then.size > _MOST_EDGES:
-        return Underflow.DECISIVE
-    played = np.where(kernel.absorbing[:, None] == 0, played, 0)
-    layers = [_played_edges(host_entries(kernel.lottery) or (), played)]
-    sizes = [num_states]
-    for factor, before, width, behind in stages:
-        rows, columns, chances = (column[:, None] for column in host_entries(factor) or ())
-        outer, inner = np.arange(before)[:, None, None], np.arange(behind)
-        ends = (outer * factor.shape[0] + rows) * behind, (outer * width + columns) * behind
-        layers.append([x.ravel() for x in np.broadcast_arrays(*(e + inner for e in ends), chances)])
-        sizes.append(before * factor.shape[0] * behind)
-    starts = np.cumsum([0, *sizes])
-    for layer, start, following in zip(layers, starts, [*starts[1:-1], 0], strict=False):
-        layer[:2] = layer[0] + start, layer[1] + following
-    return _assess(list(map(np.concatenate, zip(*layers, strict=True))), starts[-1])
+def _merged_step(step: Step, params: tuple[Kernel, PerAction], *indices: Array) -> tuple:
+    next_state, probability, reward = step(params, *indices)
+    is_possible = step((_support(params[0]), _indicator(params[1])), *indices)[1] > 0
+    kept = with_derivative(at_least_subnormal(probability, is_possible), probability)
+    return next_state, kept, reward
 
 
-def _assess(edges: list[np.ndarray], num_nodes: int) -> Underflow:
-    sources, targets, probabilities = edges
-    if not np.signbit(probabilities).any():
-        return Underflow.NONE
-    is_dominant = probabilities >= _DOMINANT
-    apparent = _count_closed_classes(sources[is_dominant], targets[is_dominant], num_nodes)
-    actual = 1 if apparent == 1 else _count_closed_classes(sources, targets, num_nodes)
-    return Underflow.HARMLESS if apparent == actual else Underflow.DECISIVE
+def _indicator(probabilities: Array) -> Array:
+    return is_positive(probabilities).astype(probabilities.dtype)
 
 
-def _count_closed_classes(
-    states: Int[np.ndarray, "E"], next_states: Int[np.ndarray, "E"], num_states: int
-) -> int:
-    edges = np.ones(len(states), bool), (states, next_states)
-    graph = scipy.sparse.csr_array(edges, shape=(num_states, num_states))
-    count, classes = connected_components(graph, connection="strong")
-    leaves = classes[states] != classes[next_states]
-    return count - len(np.unique(classes[states[leaves]]))
+def _support(kernel: Kernel) -> Kernel:
+    """A kernel that is positive wherever a move is possible."""
+    return _map_probabilities(_indicator, kernel)
+
+
+def _has_lost_move(kernel: Kernel) -> ActionMask:
+    spoilt = _map_probabilities(lambda p: jnp.where(is_subnormal(p), jnp.nan, p), kernel)
+    return jnp.isnan(spoilt.expect(jnp.ones(kernel.shape[0])))
+
+
+def _map_probabilities(function: Callable[[Array], Array], kernel: Kernel) -> Kernel:
+    def step_through(step: Step, *arguments: PyTree) -> tuple:
+        next_state, probability, reward = step(*arguments)
+        return next_state, function(jnp.asarray(probability, float)), reward
+
+    def apply(part: Any) -> Any:
+        if isinstance(part, Function):
+            return replace(part, step=partial(step_through, part.step))
+        if not is_storage(part):
+            return part
+        return jax.tree.map(lambda leaf: function(leaf) if is_float(leaf) else leaf, part)
+
+    def is_storage(part: Any) -> bool:
+        return isinstance(part, Dense | Table | Factored | Function)
+
+    return jax.tree.map(apply, kernel, is_leaf=is_storage)

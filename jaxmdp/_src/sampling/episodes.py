@@ -175,7 +175,7 @@ def verify(problem: Problem, result: Array, visits_from: PerState | None = None)
     if not has_failed(result):
         return
     if problem.horizon is None and problem.discount.near_one and problem.model.is_valid:
-        raise problem.endless_failure(visits_from) or _too_long()
+        raise problem.underflow_failure() or problem.endless_failure(visits_from) or _too_long()
     raise problem.failure()
 
 

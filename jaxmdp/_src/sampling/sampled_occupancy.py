@@ -86,9 +86,7 @@ def _estimate(
     evaluator = problem.prepare()
     valid, is_one = evaluator.valid, evaluator.discount.is_one
     if problem.horizon is None:
-        valid &= ~(
-            is_one if normalize else evaluator.visited_for_ever(problem.model.initial > 0).any()
-        )
+        valid &= ~is_one if normalize else evaluator.has_finite_visits(problem.model.initial > 0)
     job = Episodes.of(key, problem, evaluator, episodes, valid, patience)
     visits, steps, done = in_float64(_count_visits, job)
     visits = (

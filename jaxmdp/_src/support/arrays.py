@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PyTree, Shaped
 
+from jaxmdp._src.support.subnormal import is_subnormal
 from jaxmdp._src.support.types import Input
 
 _ALIGNMENT = 64
@@ -125,7 +126,9 @@ def to_device(tree: PyTree) -> PyTree:
 def divide_rows(table: Float[Any, "*N K"], totals: Float[Any, "*N"]) -> Float[Any, "*N K"]:
     """A new table. A concrete one is in the default float, and aligned so that JAX can adopt it."""
     if not (isinstance(table, np.ndarray) and isinstance(totals, np.ndarray)):
-        return table / totals[..., None]
+        table = jnp.asarray(table)
+        scaled = table / totals[..., None]
+        return jnp.where(is_subnormal(table), table, scaled) if table.itemsize == 4 else scaled
     size = table.size * default_float().itemsize
     memory = np.empty(size + _ALIGNMENT, np.uint8)
     aligned = memory[-memory.ctypes.data % _ALIGNMENT :][:size].view(default_float())

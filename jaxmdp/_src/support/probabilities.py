@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxmdp._src.support.arrays import default_float, is_traced, namespace
+from jaxmdp._src.support.arrays import default_float, is_float, is_traced, namespace
 
 _LARGEST_SLACK = 1e-3
 _SIX_DECIMALS = 5e-7
@@ -35,7 +35,8 @@ def clip_rounding(probabilities: Any, terms: int) -> Any:
     """Entries that are negative by rounding alone become 0, and keep their derivatives."""
     is_rounding = (probabilities < 0) & (probabilities >= -rounding(terms))
     if is_traced(probabilities):
-        return probabilities - lax.stop_gradient(jnp.where(is_rounding, probabilities, 0))
+        zeros = probabilities - lax.stop_gradient(probabilities)
+        return jnp.where(is_rounding, zeros, probabilities)
     return np.where(is_rounding, 0, probabilities) if is_rounding.any() else probabilities
 
 
@@ -44,20 +45,20 @@ def is_clean(probabilities: Any) -> bool:
     if is_traced(probabilities):
         return False
     array = np.asarray(probabilities)
-    is_small = array < _smallest()
+    is_small = array < (np.finfo(np.float32).tiny if default_float() == np.float32 else 0)
     return not (is_small.any() and (is_small & (array != 0)).any())
 
 
 def clean_probabilities(probabilities: Any, terms: int) -> Any:
-    """`clip_rounding` for transitions, which also marks those that float32 cannot hold.
-
-    These become −0.0. That is 0 in all arithmetic, but its sign records that the transition exists.
-    """
-    if is_traced(probabilities):
-        return clip_rounding(probabilities, terms)
-    array = np.asarray(probabilities)
-    return np.where((array > 0) & (array < _smallest()), -0.0, clip_rounding(array, terms) + 0.0)
+    """`clip_rounding`, after which no positive probability will round to 0 in float32."""
+    clipped = clip_rounding(probabilities, terms)
+    return clipped if is_traced(clipped) else keep_positive(clipped)
 
 
-def _smallest() -> float:
-    return float(np.finfo(np.float32).tiny) if default_float() == np.float32 else 0.0
+def keep_positive(array: Any) -> Any:
+    """A concrete array whose tiniest positive entries are raised to the least float32."""
+    if default_float() == np.float64 or not is_float(array):
+        return array
+    least = np.finfo(np.float32).smallest_subnormal
+    is_lost = (array > 0) & (array < least)
+    return np.where(is_lost, least, array) if is_lost.any() else array
