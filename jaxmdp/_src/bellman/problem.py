@@ -172,6 +172,7 @@ class Problem:
 
     def underflow(self, policy: Policy | None = None) -> Underflow:
         """The moves of this policy or another, if `may_underflow`."""
+        assert self.lost_actions is not None
         table = probabilities_of(self.model, self.policy if policy is None else policy)
         return lax.stop_gradient(Underflow(self.model.kernel, table, self.lost_actions))
 
@@ -180,7 +181,7 @@ class Problem:
         return not self.may_underflow or undiscounted.only_at_one(self.discount, test, True)
 
     def ends_as_it_seems(self, doomed: StateMask) -> Flag | bool:
-        recurrent, rewards = self.system.recurrent, self.model.parts.rewards
+        recurrent, rewards = self.system.excluded, self.model.parts.rewards
         return self.is_exact_at_one(
             lambda: self.underflow().spares_totals(recurrent, doomed, rewards)
         )

@@ -454,11 +454,12 @@ def in_default_float[M: "Model"](model: M) -> M:
     def cast(leaf: Any) -> Any:
         if not is_float(leaf):
             return jnp.asarray(leaf)
+        # A number that underflowed in either float stays subnormal.
         converted = jnp.where(is_subnormal(leaf), 0, leaf.astype(default_float()))
         return with_derivative(at_least_subnormal(converted, is_positive(leaf)), converted)
 
-    parts = cast_floats(model.parts._replace(kernel=None), default_float())
-    return model.of(parts._replace(kernel=jax.tree.map(cast, to_host(model.kernel))), model.labels)
+    kernel = jax.tree.map(cast, to_host(model.kernel))
+    return model.of(cast_floats(model.parts, default_float())._replace(kernel=kernel), model.labels)
 
 
 def split_over(model: Model, mesh: Mesh | None) -> Model:

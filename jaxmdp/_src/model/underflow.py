@@ -17,7 +17,6 @@ from jaxtyping import Array, Int, PyTree
 from jaxmdp._src.kernels import Dense, Factored, Function, Kernel, Step, Table
 from jaxmdp._src.kernels.graph import can_enter, fixed_point
 from jaxmdp._src.support.arrays import default_float, is_float
-from jaxmdp._src.support.batch import when
 from jaxmdp._src.support.derivatives import with_derivative
 from jaxmdp._src.support.subnormal import at_least_subnormal, is_positive, is_subnormal
 from jaxmdp._src.support.types import ActionMask, Flag, PerAction, PerState, StateMask, pytree
@@ -39,27 +38,19 @@ class Underflow:
         return (self.lost_actions | (self.policy > 0) & _has_lost_move(self.kernel)).any()
 
     def spares_totals(self, recurrent: StateMask, doomed: StateMask, rewards: PerAction) -> Flag:
-        """Whether episodes end as they seem to, and no lost move makes a value −inf."""
-
-        def test() -> Flag:
-            possible = _support(self.kernel)
-            goes_on = can_enter(possible, ~recurrent) | (rewards != 0) & ~doomed[:, None]
-            upsets = recurrent[:, None] & goes_on | ~doomed[:, None] & can_enter(possible, doomed)
-            return ~(self._played & upsets).any() & self._surely_reaches(recurrent)
-
-        return self._if_occurred(test)
+        """Whether episodes end as they seem to. If any state is `doomed`, all may be."""
+        goes_on = self.lost_actions & (can_enter(self.kernel, ~recurrent) | (rewards != 0))
+        goes_on |= self._played & _has_lost_move(self.kernel)
+        return self._is_negligible(recurrent, doomed | recurrent & goes_on.any(axis=1))
 
     def spares_long_run(
         self, anchors: StateMask, classes: Int[Array, "S"], dead_ends: StateMask
     ) -> Flag:
         """Whether no lost move links two recurrent `classes`, which is −1 in transient states."""
-
-        def test() -> Flag:
-            leaves = (classes >= 0)[:, None] & (_support(self.kernel).crossing(classes) > 0)
-            is_linked = (anchors.sum() > 1) & (self._played & leaves).any()
-            return ~is_linked & ~dead_ends.any() & self._surely_reaches(anchors)
-
-        return self._if_occurred(test)
+        leaves = (self._played & (_support(self.kernel).crossing(classes) > 0)).any(axis=1)
+        return self._is_negligible(
+            anchors, dead_ends | leaves & (classes >= 0) & (anchors.sum() > 1)
+        )
 
     def spares_optimum(self, optimal: ActionMask, values: PerState) -> Flag:
         """Whether no loop of `optimal` actions, gone round for long enough, meets a lost move."""
@@ -67,27 +58,23 @@ class Underflow:
         def keep_looping(actions: ActionMask) -> ActionMask:
             return actions & (self.kernel.expect((~actions.any(axis=1)).astype(float)) < _LIKELY)
 
-        def test() -> Flag:
-            moves = _support(self.kernel).crossing(jnp.arange(len(values))) > 0
-            loops = fixed_point(keep_looping, optimal & moves)
-            return ~(loops & _has_lost_move(self.kernel)).any() & (values > -jnp.inf).all()
-
-        return self._if_occurred(test)
+        has_occurred = self.has_occurred()
+        moves = _support(self.kernel).crossing(jnp.arange(len(values))) > 0
+        loops = fixed_point(keep_looping, optimal & moves & has_occurred)
+        is_doubtful = loops & _has_lost_move(self.kernel) | (values == -jnp.inf)[:, None]
+        return ~(has_occurred & is_doubtful.any())
 
     @property
     def _played(self) -> ActionMask:
         return (self.policy > 0) | self.lost_actions
 
-    def _if_occurred(self, test: Callable[[], Flag]) -> Flag:
-        has_occurred = self.has_occurred()
-        return when(has_occurred, test, jnp.bool_(True)) | ~has_occurred
-
-    def _surely_reaches(self, targets: StateMask) -> Flag:
-        """Whether every state has a path of likely moves to the `targets`."""
-        chain = self.kernel.weighted(self.policy)
-        return fixed_point(
-            lambda able: able | (chain.expect(able.astype(float)) >= _LIKELY), targets
-        ).all()
+    def _is_negligible(self, targets: StateMask, doubtful: StateMask) -> Flag:
+        """Whether nothing was lost, or else every state has a likely path to the `targets`."""
+        chain, is_whole = self.kernel.weighted(self.policy), ~self.has_occurred()
+        arrives = fixed_point(
+            lambda able: able | (chain.expect(able.astype(float)) >= _LIKELY), targets | is_whole
+        )
+        return (arrives & ~doubtful | is_whole).all()
 
 
 def keeping_lost_moves[K](linear: Callable[..., K], kernel: Kernel, *weights: PerAction) -> K:
