@@ -2,7 +2,7 @@
 # # A tour of jaxmdp
 #
 # Evaluate a small reward process in three ways, sweep γ and policies on a large model, and then
-# optimise a policy. Everything runs in JAX's default float32.
+# differentiate and optimise a policy. Everything runs in JAX's default float32.
 
 # %%
 from pathlib import Path
@@ -109,12 +109,20 @@ ax.get_legend().set(loc="upper left", bbox_to_anchor=(1, 1))
 ax.figure.savefig(figures / "tour_sweep.png")
 
 # %% [markdown]
-# ## Gradient ascent on the occupancy objective
+# ## Gradients, and gradient ascent
 #
-# The expected return is ⟨ρ, r⟩ / (1 − γ), and its gradient through the occupancy ρ is exact.
+# `jax.grad` gives the exact policy gradient, and `jax.vmap` repeats it for each γ. A short-sighted
+# agent barely feels the distant goal. `optimize_policy` then follows the gradient to the optimum.
 
 # %%
 world = jm.examples.gridworld(["S..#....", ".#.#.##.", ".#...#X.", "...#...G"], slip=0.2)
+uniform = jm.Softmax(np.zeros((world.num_states, world.num_actions)))
+gradient = jax.grad(lambda policy, gamma: jm.expected_return(world, gamma, policy))
+gradients = jax.vmap(gradient, (None, 0))(uniform, np.array([0.5, 0.8, 0.95])).logits
+
+print("\nThe policy gradient of a random walk on a gridworld, at γ = 0.5, 0.8 and 0.95")
+print("  its length is", *(f"{length:.1e}" for length in np.linalg.norm(gradients, axis=(1, 2))))
+
 run = jm.optimize_policy(world, 0.95, steps=100, optimizer=optax.adam(0.2, b2=0.9))
 reached = jm.expected_return(world, 0.95, run.policy)
 optimum = world.initial @ jm.solve(world, 0.95).values

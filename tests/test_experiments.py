@@ -80,6 +80,8 @@ def test_tour(run):
     assert after(output, "(policies, gammas, states) =") == [8, 256, 1000]
     at_random, greedy = after(output, "a step pays")
     assert abs(at_random - 0.5) < 0.02 and greedy > 0.78  # The best of four uniforms averages 0.8.
+    short, middle, far = after(output, "its length is")
+    assert 0 < 10 * short < middle < far
     first, reached, best = after(output, "the return rises from")
     assert first < 0.1 < best and abs(reached - best) < 1e-3
 
