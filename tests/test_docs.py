@@ -27,6 +27,11 @@ def test_the_examples_run(page, float32, tmp_path, monkeypatch):
         exec(compile(block, page.name, "exec"), names)
     plt.close("all")
     assert not jax.config.jax_enable_x64
+    if page.name == "README.md":
+        # The mean time for the queue to grow from k to k + 1 is ((7/3)^(k + 1) − 1) / 0.4.
+        exact = sum(((7 / 3) ** (k + 1) - 1) / 0.4 for k in range(50))
+        assert f"{exact:.4e}" == f"{names['ours']:.4e}" == "1.0960e+19"
+        assert not exact / 100 < names["plain"] < exact * 100
 
 
 def test_links_lead_somewhere():
