@@ -92,9 +92,8 @@ def _is_turned(model: Model, cells: Cells, steps: Steps) -> bool:
     """Whether the transitions fit `steps` better once the grid is mirrored or rotated."""
     kernel, places = model.kernel, (cells - cells.min(axis=0)).astype(float)
     arrivals = np.stack([kernel.expect(jnp.asarray(place)) for place in places.T], axis=-1)
-    is_played = np.asarray(model.action_mask) & ~np.asarray(model.terminal)[:, None]
     # Clipping keeps a few long jumps, such as falls from a cliff, from outvoting the steps.
-    drift = np.clip(arrivals - places[:, None], -1, 1) * is_played[..., None]
+    drift = np.clip(arrivals - places[:, None], -1, 1) * model.parts.playable()[..., None]
     agreement = drift.mean(axis=0).T @ steps
     straight, crossed = np.diag(agreement), np.diag(agreement[::-1])
     return max(np.abs(straight).sum(), np.abs(crossed).sum()) > straight.sum() + 0.01

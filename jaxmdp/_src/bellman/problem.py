@@ -37,6 +37,7 @@ from jaxmdp._src.support.checks import (
     check_count,
     check_shape,
     has_failed,
+    mend_for,
     poison,
     require,
 )
@@ -302,7 +303,10 @@ def read_values(model: Model, values: Input, name: str, *, may_be_ruined: bool =
     check_shape(array, name, (model.num_states,))
     require(
         (array if may_be_ruined else abs(array)) < np.inf,
-        lambda s: f"{name} must be finite, but it is {array[s]} at {model.labels.state(s)}.",
+        lambda s: (
+            f"{name} must be finite, but it is {array[s]} at {model.labels.state(s)}."
+            + mend_for(array[s])
+        ),
         array,
     )
     return array

@@ -143,7 +143,7 @@ def _read_constraints(
     check_shape(budgets, "budgets", budgets.shape[:1])
     hint = "That is one (S, A) table for each budget."
     check_shape(costs, "costs", (len(budgets), *mdp.kernel.shape), hint=hint)
-    costs = np.where(np.asarray(mdp.action_mask) & ~np.asarray(mdp.terminal)[:, None], costs, 0)
+    costs = np.where(mdp.parts.playable(), costs, 0)
     require(
         np.isfinite(costs),
         lambda c, s, a: (

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 from scipy.special import expit
@@ -13,8 +12,8 @@ from jaxmdp._src.bellman.dead_ends import avoiding_dead_ends
 from jaxmdp._src.bellman.problem import numerical_failure
 from jaxmdp._src.discount_path.advantage_curves import Curves
 from jaxmdp._src.discount_path.panel import Panel
-from jaxmdp._src.kernels import Kernel
 from jaxmdp._src.model import MDP
+from jaxmdp._src.model.listing import dense_transitions
 from jaxmdp._src.model.process import check_model, in_default_float
 from jaxmdp._src.support.arrays import as_floats, default_float, is_traced, to_device
 from jaxmdp._src.support.checks import ConvergenceError, check_shape
@@ -100,7 +99,10 @@ def discount_path(mdp: MDP, *, tol: float | None = None) -> DiscountPath:
         if not mdp.is_valid:
             raise numerical_failure(mdp)
         model = in_default_float(mdp)
-        legal, transitions = np.asarray(model.action_mask), np.array(_as_dense(model.kernel), float)
+        legal, transitions = (
+            np.asarray(model.action_mask),
+            np.array(dense_transitions(model.kernel), float),
+        )
         if mdp.may_have_dead_ends:
             doomed, safe = avoiding_dead_ends(model.kernel, model.action_mask, model.dead_ends)
             # In a doomed state all actions are equally bad, so it is left only its first.
@@ -137,14 +139,6 @@ def _read_tol(tol: float | None) -> float:
     if not 0 <= given < 1:
         raise ValueError(f"tol is a relative error, at least 0 and below 1, not {tol}.")
     return float(given)
-
-
-@jax.jit
-def _as_dense(kernel: Kernel) -> Float[Array, "S A S"]:
-    def of_action(action: Int[Array, ""]) -> Float[Array, "S S"]:
-        return kernel.weighted(jnp.full(kernel.shape[0], action)).matrix()
-
-    return jax.lax.map(of_action, jnp.arange(kernel.shape[1], dtype=jnp.int32)).swapaxes(0, 1)
 
 
 def _follow(

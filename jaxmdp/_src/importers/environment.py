@@ -9,8 +9,9 @@ from scipy.sparse.csgraph import dijkstra
 
 from jaxmdp._src.model import MDP
 from jaxmdp._src.model.labels import Labels
-from jaxmdp._src.model.parts import read_distribution
-from jaxmdp._src.model.transitions import TransitionRewards, pack_entries
+from jaxmdp._src.model.payoffs import TransitionRewards
+from jaxmdp._src.model.states import read_distribution
+from jaxmdp._src.model.tables import pack_entries
 from jaxmdp._src.support.checks import require
 from jaxmdp._src.support.extras import need
 from jaxmdp._src.support.types import Input

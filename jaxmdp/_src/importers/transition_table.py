@@ -10,8 +10,9 @@ from jaxtyping import Bool, Float, Int
 from jaxmdp._src.importers.columns import Columns, Numbering
 from jaxmdp._src.model import MDP
 from jaxmdp._src.model.labels import Labels, is_flag, plain
-from jaxmdp._src.model.lookup import terminal_by_index
-from jaxmdp._src.model.transitions import TransitionRewards, pack_entries
+from jaxmdp._src.model.payoffs import TransitionRewards
+from jaxmdp._src.model.states import read_terminal
+from jaxmdp._src.model.tables import pack_entries
 from jaxmdp._src.support.checks import check_fits, require
 from jaxmdp._src.support.probabilities import rounding, row_tolerance
 from jaxmdp._src.support.types import Input
@@ -82,7 +83,7 @@ def from_table(
         probabilities >= -rounding(int(counts.max())),
         lambda i: f"{columns.row(i)} has a negative probability.",
     )
-    is_terminal = _read_terminal(terminal, labels, len(states))
+    is_terminal, _ = read_terminal(_by_label(terminal, labels), len(states), labels)
     _check_complete(counts, totals, is_terminal, labels)
     next_states = columns.indices("next_state", states)
     is_reached = np.bincount(next_states, minlength=shape[0]) > 0
@@ -142,15 +143,10 @@ def _check_complete(
     require(sums_to_one | (counts == 0) | is_terminal[:, None], complain)
 
 
-def _read_terminal(terminal: Any, labels: Labels, num_states: int) -> Bool[np.ndarray, "S"]:
-    is_terminal = np.zeros(num_states, bool)
-    if terminal is not None:
-        is_terminal[terminal_by_index(_by_label(terminal, labels), num_states, labels)] = True
-    return is_terminal
-
-
 def _by_label(terminal: Any, labels: Labels) -> Mapping:
     """As a dict, because in a table even integers are labels."""
+    if terminal is None:
+        return {}
     # With an integer index, booleans may as well belong to the table's rows as to its states.
     is_keyed = hasattr(terminal, "iloc") and terminal.index.dtype.kind not in "iu"
     if isinstance(terminal, Mapping) or (is_keyed and any(map(is_flag, terminal))):

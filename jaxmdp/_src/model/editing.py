@@ -1,30 +1,56 @@
-"""Changing some of a model's arguments and keeping the rest."""
+"""A model's parts, from all the arguments of a constructor or from changes to some of them."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jaxmdp._src.kernels import Storage
 from jaxmdp._src.model.alignment import check_one_order
 from jaxmdp._src.model.labels import Labels
-from jaxmdp._src.model.parts import Parts, Reader, uniform_start
-from jaxmdp._src.model.transitions import TransitionRewards, read_labelled
+from jaxmdp._src.model.parts import Parts
+from jaxmdp._src.model.payoffs import TransitionRewards, is_per_transition
+from jaxmdp._src.model.reader import Reader
+from jaxmdp._src.model.states import uniform_start
+from jaxmdp._src.model.transitions import read_labelled
 from jaxmdp._src.support.arrays import is_staged, is_traced, namespace, to_host
 from jaxmdp._src.support.checks import poison, require
 from jaxmdp._src.support.entry import entry_point
 from jaxmdp._src.support.types import Input
 
-ARRAYS = "transitions", "rewards", "initial", "terminal", "action_mask"
+_ARRAYS = "transitions", "rewards", "initial", "terminal", "action_mask"
 """The arguments of a constructor that hold arrays."""
+
+
+def read_action_axis(arguments: Mapping[str, Input], has_actions: bool) -> int | None:
+    """None for an MRP."""
+    if (axis := arguments.get("action_axis", 1)) not in (0, 1):
+        raise ValueError(f"action_axis must be 0 or 1, not {axis!r}.")
+    return axis if has_actions else None
+
+
+def build(arguments: Mapping[str, Input], action_axis: int | None) -> tuple[Parts, Labels]:
+    kernel, labels = read_labelled(arguments["transitions"], action_axis, Labels(), arguments)
+    if action_axis == 0 and kernel.shape[0] == kernel.shape[1]:
+        labels = replace(labels, has_two_layouts=True)
+    arrays = {name: arguments.get(name) for name in _ARRAYS}
+    check_one_order(labels, arrays)
+    del arrays["transitions"]
+    return Reader(kernel, action_axis, labels).read(**arrays), labels
 
 
 def edit(
     old: Parts, labels: Labels, action_axis: int | None, changes: Mapping[str, Input]
 ) -> tuple[Parts, Labels]:
     """New parts, checked as a constructor would. New rewards alone cost no pass over P."""
+    is_unsure = labels.has_two_layouts and "action_axis" not in changes
+    if is_unsure and ("transitions" in changes or is_per_transition(changes.get("rewards", 0), 1)):
+        raise ValueError(
+            "This model was built with action_axis=0 and has as many actions as states, so "
+            "new arrays could be either way round. Pass action_axis again."
+        )
     are_traced = changes and all(isinstance(new, jax.core.Tracer) for new in changes.values())
     if not are_traced or is_staged():
         return _edit(old, labels, action_axis, changes)
@@ -51,7 +77,7 @@ def _edit(
         kernel, labels = read_labelled(changes["transitions"], action_axis, labels, changes)
     else:
         labels = labels.edited(kernel.shape, changes)
-    check_one_order(labels, {name: changes[name] for name in ARRAYS if name in changes})
+    check_one_order(labels, {name: changes[name] for name in _ARRAYS if name in changes})
 
     if "rewards" in changes:
         rewards = changes["rewards"]
@@ -72,12 +98,21 @@ def _edit(
         if "terminal" in changes:
             default = uniform_start(new.terminal > 0).astype(new.initial.dtype)
             new = new._replace(initial=jnp.where(old.has_default_start > 0, default, new.initial))
-    valid = jnp.isfinite(old.rewards).all() if is_traced(old.rewards) else _still_valid(host)
-    if changes.keys() & {"terminal", "action_mask"} and not changes.keys() >= {
-        "transitions",
-        "rewards",
-    }:
-        valid &= _revives_nothing(host, new, labels)
+    valid = require(
+        namespace(host.rewards).isfinite(host.rewards).all(),
+        lambda: (
+            "This model came from bad input to a constructor under jit, so it cannot be edited."
+        ),
+        host.rewards,
+    )
+    if changes.keys() & {"terminal", "action_mask"} and {"transitions", "rewards"} - changes.keys():
+        valid &= require(
+            old.playable() | ~new.playable(),
+            lambda s, _: (
+                f"The model did not keep the rows of {labels.state(s)} that were terminal or "
+                "masked. To bring them back, pass transitions and rewards too."
+            ),
+        )
     if "transitions" not in changes and (is_traced(host.dead_ends) or host.dead_ends.any()):
         valid &= require(
             to_host(new.dead_ends) + to_host(new.terminal) >= host.dead_ends,
@@ -87,15 +122,6 @@ def _edit(
             ),
         )
     return new._replace(rewards=poison(new.rewards, valid)), labels
-
-
-def _still_valid(old: Parts) -> Any:
-    return require(
-        np.isfinite(np.asarray(old.rewards)).all(),
-        lambda: (
-            "This model came from bad input to a constructor under jit, so it cannot be edited."
-        ),
-    )
 
 
 def _kept_payoffs(old: Parts, was: Storage, now: Storage, has_moved: bool) -> TransitionRewards:
@@ -111,16 +137,3 @@ def _kept_payoffs(old: Parts, was: Storage, now: Storage, has_moved: bool) -> Tr
         return namespace(old).where(ends, 0, table) if table.ndim == 3 else table
 
     return TransitionRewards(jax.tree.map(unpaid_at_ends, old.payoffs))
-
-
-def _revives_nothing(old: Parts, new: Parts, labels: Labels) -> Any:
-    def played(parts: Parts) -> Any:
-        return (to_host(parts.legal) > 0) & (to_host(parts.terminal) == 0)[:, None]
-
-    return require(
-        played(old) | ~played(new),
-        lambda s, _: (
-            f"The model did not keep the rows of {labels.state(s)} that were terminal or masked. "
-            "To bring them back, pass transitions and rewards too."
-        ),
-    )

@@ -11,8 +11,11 @@ from jaxmdp._src.support.arrays import as_floats, is_traced
 from jaxmdp._src.support.snapshot import as_partial, is_library_function, snapshot
 from jaxmdp._src.support.types import Input
 
-_lent: ContextVar[Discount | None] = ContextVar("lent_discount", default=None)
-"""The discount whose γ a user's function was given, while `taking_discount` traces it."""
+_current: ContextVar[Discount | None] = ContextVar("current_discount", default=None)
+"""The exact discount behind the γ that a user's function is being traced with.
+
+It cannot be an argument, because the function passes on only that γ, which must be a plain array.
+"""
 
 
 def read_gamma(gamma: Input) -> Discount:
@@ -20,8 +23,8 @@ def read_gamma(gamma: Input) -> Discount:
     if isinstance(gamma, Discount):
         return gamma
     if not isinstance(gamma, float):
-        if (lent := _lent.get()) is not None and gamma is lent.given:
-            return lent
+        if (current := _current.get()) is not None and gamma is current.given:
+            return current
         gamma = as_floats(gamma, "gamma")
         if gamma.shape:
             raise ValueError(
@@ -39,13 +42,13 @@ def read_gamma(gamma: Input) -> Discount:
 def taking_discount(function: Callable[..., PyTree], *examples: PyTree) -> Partial:
     """`function(model, gamma, ...)` as a pytree that takes a `Discount`, as in `examples`, for γ.
 
-    This package's functions take one as it is. A user's needs an array to do arithmetic on, and in
-    float32 that has lost digits. They come back if the function passes that very array on to us.
+    This package's functions take one as it is. A user's function gets γ as an array, which float32
+    has rounded. If it passes that same array on to this package, `read_gamma` finds the exact one.
     """
     bound = as_partial(function)
-    return bound if is_library_function(function) else snapshot(Partial(_lend, bound), *examples)
+    return bound if is_library_function(function) else snapshot(Partial(_call, bound), *examples)
 
 
-def _lend(function: Partial, model: PyTree, discount: Discount, *rest: PyTree) -> PyTree:
-    with _lent.set(discount):
+def _call(function: Partial, model: PyTree, discount: Discount, *rest: PyTree) -> PyTree:
+    with _current.set(discount):
         return function(model, discount.given, *rest)

@@ -35,8 +35,8 @@ def reward_entries(parts: Parts) -> tuple[Any, Any] | None:
         if parts.own_rewards is not None:
             given = parts.paid_on_arrival(states, actions, next_states)
         given = jnp.where(parts.dead_ends[states] > 0, -jnp.inf, given)
-        is_played = (parts.terminal[states] == 0) & (parts.legal[states, actions] > 0)
-        return poison(jnp.where(is_played, given, 0), jnp.isfinite(parts.rewards).all())
+        given = jnp.where(parts.playable()[states, actions], given, 0)
+        return poison(given, jnp.isfinite(parts.rewards).all())
 
     rows = jnp.arange(parts.rewards.size).reshape(*kernel.shape, 1)
     if isinstance(kernel, Dense):
@@ -50,7 +50,7 @@ def reward_entries(parts: Parts) -> tuple[Any, Any] | None:
 @entry_point
 def densify(parts: Parts) -> tuple[Dense, Float[Array, "S A S"] | None]:
     """The kernel and the payoffs of the same model, held as arrays."""
-    probabilities = keeping_lost_moves(_as_array, parts.kernel)
+    probabilities = keeping_lost_moves(dense_transitions, parts.kernel)
     if parts.payoffs is None:
         return Dense(probabilities), None
 
@@ -59,11 +59,12 @@ def densify(parts: Parts) -> tuple[Dense, Float[Array, "S A S"] | None]:
             return chance
         return chance * jnp.where((chance == 0) & ~jnp.isfinite(reward), 0, reward)
 
-    totals = _as_array(jax.tree.map(weigh, *reward_entries(parts)))
+    totals = dense_transitions(jax.tree.map(weigh, *reward_entries(parts)))
     return Dense(probabilities), totals / jnp.where(probabilities > 0, probabilities, 1)
 
 
-def _as_array(kernel: Kernel) -> Float[Array, "S A S"]:
+@entry_point
+def dense_transitions(kernel: Kernel) -> Float[Array, "S A S"]:
     num_states, num_actions = kernel.shape
     if isinstance(kernel, Table):
         rows, next_states, entries = kernel.entries()

@@ -8,9 +8,9 @@ import numpy as np
 
 from jaxmdp._src.kernels.kernel import over_actions
 from jaxmdp._src.model.alignment import aligned, check_one_order
+from jaxmdp._src.model.constructors import MDP
 from jaxmdp._src.model.labels import Labels
-from jaxmdp._src.model.parts import read_flags
-from jaxmdp._src.model.process import MDP, Model, check_model
+from jaxmdp._src.model.process import Model, check_model
 from jaxmdp._src.support.arrays import (
     as_array,
     as_floats,
@@ -20,7 +20,7 @@ from jaxmdp._src.support.arrays import (
     namespace,
     sum_rows,
 )
-from jaxmdp._src.support.checks import check_shape, poison, require
+from jaxmdp._src.support.checks import check_shape, poison, read_flags, require
 from jaxmdp._src.support.derivatives import constant, with_derivative
 from jaxmdp._src.support.entry import entry_point
 from jaxmdp._src.support.probabilities import (
@@ -33,8 +33,8 @@ from jaxmdp._src.support.probabilities import (
 from jaxmdp._src.support.subnormal import at_least_subnormal, is_subnormal
 from jaxmdp._src.support.types import ActionMask, Flag, Input, PerAction, Policy, pytree
 
-_WORTH_A_SECOND_PROGRAM = 2**23
-"""From this many transitions, a concrete one-hot policy is run as actions, which skips the rest."""
+_LARGE_MODEL = 2**23
+"""From this many transitions, it is worth compiling again to run a one-hot policy as actions."""
 
 
 @pytree
@@ -88,7 +88,7 @@ def read_policy(
         _check_rows(model, array, is_timed)
         if not is_traced(model.parts.legal):
             _check_mask(model, array, is_timed)
-        if model.kernel.size >= _WORTH_A_SECOND_PROGRAM and not are_actions and _is_one_hot(array):
+        if model.kernel.size >= _LARGE_MODEL and not are_actions and _is_one_hot(array):
             array = array.argmax(axis=-1)
     return array, is_timed
 
@@ -97,9 +97,8 @@ def _as_probabilities(given: Any) -> Any:
     policy, num_actions = as_floats(given, "policy"), given.shape[-1]
     if not is_traced(policy) and not is_clean(policy):
         policy = clean_probabilities(policy, num_actions)
-    if (tolerance := policy_tolerance(num_actions, given.dtype)) == policy_tolerance(
-        num_actions, policy.dtype
-    ):
+    tolerance = policy_tolerance(num_actions, given.dtype)
+    if tolerance == policy_tolerance(num_actions, policy.dtype):
         return policy
     # Later checks will not know that this float64 array was once float32.
     totals = sum_rows(constant(policy))[..., None]
@@ -128,10 +127,14 @@ def _interpret(policy: Any, shape: tuple[int, int], horizon: int | None) -> tupl
                 f"Probabilities have shape {shape}."
             )
         return True, False
-    timed = [] if horizon is None else [(horizon, *shape)]
     hint = f"Integer actions have shape {(num_states,)}. For many policies, use sweep or vmap."
-    check_shape(policy, "policy", shape, *timed, hint=hint)
+    check_shape(policy, "policy", *policy_shapes(shape, horizon), hint=hint)
     return False, policy.ndim == 3
+
+
+def policy_shapes(shape: tuple[int, int], horizon: int | None) -> list[tuple[int, ...]]:
+    """(S, A), and (T, S, A) too if there is a horizon."""
+    return [shape] if horizon is None else [shape, (horizon, *shape)]
 
 
 def _place(model: Model, index: tuple[int, ...], is_timed: bool) -> str:
@@ -228,7 +231,7 @@ def lost_actions(model: Model, policy: Policy | None) -> ActionMask:
     """The actions whose probability underflowed. `standardize` makes these 0."""
     if policy is None or is_integer(policy):
         return jnp.zeros(model.kernel.shape, bool)
-    return is_subnormal(policy.astype(float)) & model.action_mask & ~model.terminal[:, None]
+    return is_subnormal(policy.astype(float)) & model.parts.playable()
 
 
 def probabilities_of(model: Model, policy: Policy) -> PerAction:
@@ -275,8 +278,7 @@ def softmax_of(
     With `keep_tiny`, a probability that underflows float32 is subnormal rather than 0.
     """
     logits = as_floats(aligned(logits, "logits", mdp.labels, "SA", ".SA"), "logits")
-    timed = [] if horizon is None else [(horizon, *mdp.kernel.shape)]
-    check_shape(logits, "logits", mdp.kernel.shape, *timed)
+    check_shape(logits, "logits", *policy_shapes(mdp.kernel.shape, horizon))
     if not is_traced(logits, mdp.parts.legal):
         largest = np.where(np.asarray(mdp.parts.legal) > 0, logits, -np.inf).max(axis=-1)
         require(
@@ -293,8 +295,8 @@ def softmax_of(
 def _masked_softmax(logits: PerAction, legal: PerAction, keep_tiny: bool) -> PerAction:
     legal = jnp.broadcast_to(legal > 0, logits.shape)
     logits = jnp.where(legal, logits, -jnp.inf)
-    # Measured from the largest logit, that one's derivative is minus the sum of the others'. Taken
-    # directly it would cancel, once its action is nearly certain.
+    # The direct derivative of a nearly certain action, π − π², would cancel. Holding its gap at 0
+    # makes autodiff find it as minus the sum of the other actions' derivatives.
     gaps = logits - logits.max(axis=-1, keepdims=True)
     leads = (gaps == 0) & ((gaps == 0).sum(axis=-1, keepdims=True) == 1)
     weights = jnp.exp(with_derivative(gaps, jnp.where(leads, 0, gaps)))

@@ -1,7 +1,5 @@
 """Transitions and rewards from a step function, or from a list of state-action pairs."""
 
-from functools import partial
-from itertools import compress
 from numbers import Number
 from typing import Any
 
@@ -13,7 +11,7 @@ from jaxtyping import Array, PyTree
 
 from jaxmdp._src.kernels import Function, Step, Storage, Table
 from jaxmdp._src.kernels.table import Payoffs
-from jaxmdp._src.model.transitions import pack_entries
+from jaxmdp._src.model.tables import pack_entries
 from jaxmdp._src.support.arrays import (
     as_array,
     as_floats,
@@ -26,6 +24,7 @@ from jaxmdp._src.support.checks import check_count, check_fits, check_shape, req
 from jaxmdp._src.support.entry import entry_point
 from jaxmdp._src.support.probabilities import keep_positive
 from jaxmdp._src.support.snapshot import snapshot
+from jaxmdp._src.support.trees import partition
 from jaxmdp._src.support.types import Input
 
 _MOST_TO_TABULATE = 2**25
@@ -33,18 +32,17 @@ _MOST_TO_TABULATE = 2**25
 
 def read_function(step: Step, sizes: tuple[int, int, int], params: PyTree) -> Function:
     names = "num_states", "num_actions", "num_outcomes"
-    states, actions, outcomes = (
-        check_count(n, name, 1) for n, name in zip(sizes, names, strict=True)
-    )
-    check_fits("The rewards", (states, actions), 8, "Use fewer states or actions.")
-    params = jax.tree.map(
-        lambda x: x if isinstance(x, jax.Array) else keep_positive(np.asarray(x)), params
-    )
-    params, index = cast_floats(jax.tree.map(jnp.array, params), default_float()), np.int32(0)
+    counts: Any = tuple(check_count(n, name, 1) for n, name in zip(sizes, names, strict=True))
+    check_fits("The rewards", counts[:2], 8, "Use fewer states or actions.")
+    step, params = _separate_static(step, params)
+    params, index = jax.tree.map(_copy_param, params), np.int32(0)
     fixed = snapshot(step, params, index, index, index)
-    return Function(
-        (fixed, params), None, None, _call, (states, actions, outcomes), default_float()
-    )
+    return Function((fixed, params), None, None, _call, counts, default_float())
+
+
+def _copy_param(leaf: Input) -> Array:
+    leaf = leaf if isinstance(leaf, jax.Array) else keep_positive(np.asarray(leaf))
+    return cast_floats(jnp.array(leaf), default_float())
 
 
 def _call(step_and_params: tuple[Step, PyTree], *indices: Array) -> tuple:
@@ -53,20 +51,12 @@ def _call(step_and_params: tuple[Step, PyTree], *indices: Array) -> tuple:
     return step(params, *(index.astype(jnp.int32) for index in indices))
 
 
-def separate_static(step: Step, params: PyTree) -> tuple[Step, PyTree]:
+def _separate_static(step: Step, params: PyTree) -> tuple[Step, PyTree]:
     """Move the leaves that are not numbers, such as a network's activations, into the step."""
-    leaves, structure = jax.tree.flatten(params)
-    if all(isinstance(leaf, Number) or hasattr(leaf, "__array__") for leaf in leaves):
+    if all(isinstance(x, Number) or hasattr(x, "__array__") for x in jax.tree.leaves(params)):
         return step, params
-    moves = [isinstance(leaf, float | np.ndarray | jax.Array) for leaf in leaves]
-    fixed = [None if move else leaf for leaf, move in zip(leaves, moves, strict=True)]
-    return partial(_call_joined, step, structure, fixed), list(compress(leaves, moves))
-
-
-def _call_joined(step: Step, structure: Any, fixed: list, arrays: list, *indices: Array) -> tuple:
-    remaining = iter(arrays)
-    leaves = [next(remaining) if leaf is None else leaf for leaf in fixed]
-    return step(structure.unflatten(leaves), *indices)
+    arrays, combine = partition(params, lambda x: isinstance(x, float | np.ndarray | jax.Array))
+    return lambda arrays, *indices: step(combine(arrays), *indices), jax.tree.leaves(arrays)
 
 
 def should_tabulate(kernel: Function, wish: bool | None) -> bool:

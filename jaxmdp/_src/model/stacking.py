@@ -11,6 +11,9 @@ from jaxmdp._src.model.parts import Parts
 from jaxmdp._src.model.process import Model, check_model
 from jaxmdp._src.support.arrays import namespace, to_device, to_host
 
+_OPTIONS = {"states": "state_labels", "actions": "action_labels", "has_two_layouts": "action_axis"}
+"""The constructor's argument behind each field of `Labels` that is named otherwise."""
+
 
 def stack[M: Model](models: Iterable[M]) -> M:
     """Models of one size and storage as a single pytree, for `jax.vmap` and `sweep`.
@@ -68,9 +71,6 @@ def _difference(first: Model, other: Model) -> str | None:
             "laid out alike. Build them in one way, or call to_dense() on each."
         )
     return None
-
-
-_OPTIONS = {"states": "state_labels", "actions": "action_labels", "has_two_layouts": "action_axis"}
 
 
 def _layout(model: Model) -> tuple:

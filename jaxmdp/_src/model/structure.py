@@ -1,11 +1,35 @@
-"""The forms in which a user states the factors of P."""
+"""The forms in which a user states a sparse or factored P."""
 
 from numbers import Integral
 from typing import Any
 
 import jax
 
+from jaxmdp._src.kernels import Overflow
 from jaxmdp._src.support.types import Input, pytree
+
+
+@pytree
+class Sparse:
+    """Transitions as K successors for each state, or for each state and action.
+
+    A successor listed twice is summed, and a short row is padded with probability 0.
+
+    Attributes:
+        next_states: integers, (S, K) for an MRP and (S, A, K) for an MDP.
+        probabilities: the chance of each, in the same shape.
+        overflow: the rest of any rows longer than K, in the `transitions` of a model that was
+            built from a list of entries. Leave it out when you build your own.
+
+    Example:
+        >>> import jaxmdp as jm
+        >>> jm.MRP(jm.Sparse([[0, 1], [1, 1]], [[0.5, 0.5], [1.0, 0.0]]), [1, 0]).num_states
+        2
+    """
+
+    next_states: Input
+    probabilities: Input
+    overflow: Overflow | None = None
 
 
 @jax.tree_util.register_pytree_node_class

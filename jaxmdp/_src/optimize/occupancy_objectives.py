@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Float
 
 from jaxmdp._src.bellman.problem import Problem
 from jaxmdp._src.bellman.stopping import read_positive
@@ -15,7 +15,7 @@ from jaxmdp._src.model import MDP, read_gamma
 from jaxmdp._src.model.alignment import aligned, axes_of, has_axes
 from jaxmdp._src.model.process import check_model
 from jaxmdp._src.optimize.entropy import x_log_x
-from jaxmdp._src.support.arrays import as_floats, is_traced, namespace, to_host
+from jaxmdp._src.support.arrays import as_floats, is_traced, to_host
 from jaxmdp._src.support.checks import check_choice, check_shape, poison, require
 from jaxmdp._src.support.probabilities import rounding
 from jaxmdp._src.support.types import Input, PerAction, Scalar
@@ -172,7 +172,7 @@ def _minus_jensen_shannon(target: Input, mdp: MDP, gamma: Input, occupancy: Inpu
 
 def _minus_kl(target: Input, mdp: MDP, gamma: Input, occupancy: Input) -> Scalar:
     mass, wanted = _comparable(mdp, occupancy, target)
-    counted = _played(mdp) if target.ndim == 2 else _played(mdp).any(axis=1)
+    counted = mdp.parts.playable() if target.ndim == 2 else mdp.parts.playable().any(axis=1)
     valid = require(
         (target > 0) | ~counted,
         lambda s, *_: (
@@ -196,19 +196,13 @@ def _total(mdp: MDP, gamma: Input, per_step: Scalar) -> Scalar:
     return poison(per_step / discount.checked().complement, ~discount.is_one)
 
 
-def _played(mdp: MDP) -> Bool[Array | np.ndarray, "S A"]:
-    """The pairs that count: legal actions in states that are not terminal."""
-    xp = namespace(mdp.parts.legal, mdp.parts.terminal)
-    return (xp.asarray(mdp.parts.legal) > 0) & (xp.asarray(mdp.parts.terminal) == 0)[:, None]
-
-
 def _read_occupancy(mdp: MDP, occupancy: Input) -> PerAction:
     check_model(mdp, needs_actions=True)
     check_no_dead_ends(mdp)
     mass = as_floats(aligned(occupancy, "occupancy", mdp.labels, "SA"), "occupancy")
     check_shape(mass, "occupancy", mdp.kernel.shape)
     valid = _check_mass(mass, "occupancy") & mdp.is_valid & ~mdp.dead_ends.any()
-    return poison(jnp.where(_played(mdp), jnp.asarray(mass, float), 0), valid)
+    return poison(jnp.where(mdp.parts.playable(), jnp.asarray(mass, float), 0), valid)
 
 
 def _comparable(mdp: MDP, occupancy: Input, target: Input) -> tuple[Float[Array, "S *A"], ...]:
@@ -219,7 +213,7 @@ def _comparable(mdp: MDP, occupancy: Input, target: Input) -> tuple[Float[Array,
     wanted = poison(jnp.asarray(target, float), valid)
     if target.ndim == 1:
         return mass.sum(axis=1), wanted * (1 - mdp.parts.terminal)
-    return mass, wanted * _played(mdp).astype(float)
+    return mass, wanted * jnp.asarray(mdp.parts.playable(), float)
 
 
 def _check_mass(mass: Any, name: str) -> Any:

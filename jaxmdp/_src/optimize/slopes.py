@@ -33,7 +33,7 @@ def centred(model: Model, policy: PerAction, action_values: PerAction) -> PerAct
     # Measured from the likeliest action, that action's own tiny advantage survives rounding.
     table = action_values - average(policy.argmax(axis=1), action_values)[:, None]
     table -= average(policy, table)[:, None]
-    return jnp.where(model.action_mask & ~model.terminal[:, None], table, 0)
+    return jnp.where(model.parts.playable(), table, 0)
 
 
 def natural_gradient(

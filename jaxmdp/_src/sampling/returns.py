@@ -11,9 +11,8 @@ from jaxtyping import Array, Bool, Float
 from jaxmdp._src.bellman.stopping import read_positive
 from jaxmdp._src.linear import Discount
 from jaxmdp._src.model import read_gamma
-from jaxmdp._src.model.parts import read_flags
 from jaxmdp._src.support.arrays import as_array, as_floats, default_float, is_traced, namespace
-from jaxmdp._src.support.checks import check_shape, poison, require
+from jaxmdp._src.support.checks import check_shape, mend_for, poison, read_flags, require
 from jaxmdp._src.support.entry import entry_point
 from jaxmdp._src.support.float64 import KeepDtype, with_float64_value
 from jaxmdp._src.support.types import Input, Scalar, pytree, static
@@ -205,7 +204,7 @@ def _verified(first: Array, result: Array, steps: dict[str, Any]) -> Array:
         require(
             np.isfinite(array) | np.isfinite(np.asarray(first)),
             lambda *i, name=name, array=array: (
-                f"{name} must be finite, but {name}{list(i)} is {array[i]}."
+                f"{name} must be finite, but {name}{list(i)} is {array[i]}.{mend_for(array[i])}"
             ),
         )
     raise ValueError(f"The returns overflow {first.dtype}. Scale the rewards down.")

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, PyTree
 
-from jaxmdp._src.support.arrays import is_float, is_traced
+from jaxmdp._src.support.arrays import as_array, is_float, is_traced
+from jaxmdp._src.support.types import Input
 
 MAX_RESULT_BYTES = 2**34
 """A request whose result alone is larger than this is refused before any work."""
@@ -104,3 +105,21 @@ def check_fits(what: str, shape: tuple[int, ...], itemsize: int, advice: str) ->
             f"{what} of shape {shape} would take {size / 1e9:,.0f} GB, over the limit of "
             f"{MAX_RESULT_BYTES / 1e9:.0f} GB. {advice}"
         )
+
+
+def read_flags(flags: Input, name: str) -> tuple[Any, Any]:
+    """Booleans, which may be written as 0 and 1, and whether they were."""
+    given = as_array(flags, name)
+    if given.dtype == bool:
+        return given, True
+    return given != 0, require(
+        (given == 0) | (given == 1),
+        lambda *index: f"{name} must hold booleans, but {name}{list(index)} is {given[index]}.",
+    )
+
+
+def mend_for(number: float) -> str:
+    """What to add to a complaint that `number` is not finite."""
+    return (
+        " In place of -inf, give a large finite penalty, such as -1e9." if number == -np.inf else ""
+    )
