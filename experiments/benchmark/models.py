@@ -4,8 +4,7 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-import scipy.sparse
-import scipy.stats
+import scipy
 
 import jaxmdp as jm
 

@@ -12,7 +12,11 @@ from experiments.benchmark.models import Table
 # I − γP is diagonally dominant, so it needs no pivoting, and is usually faster without.
 SPLU_OPTIONS = {
     "SciPy splu": {},
-    "SciPy splu, no pivoting": {"permc_spec": "MMD_AT_PLUS_A", "diag_pivot_thresh": 0},
+    "SciPy splu, no pivoting": {
+        "permc_spec": "MMD_AT_PLUS_A",
+        "diag_pivot_thresh": 0,
+        "options": {"SymmetricMode": True},
+    },
 }
 
 

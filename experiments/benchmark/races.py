@@ -112,6 +112,9 @@ def sparse_control(model, size, gamma, draw):
     table = model(draw.size(size), draw.random)
     mdp = table.mdp()
     rivals = {"QuantEcon mpi": Peer(partial(peers.quantecon_solver, table, gamma, 1e-6))}
+    if model is models.grid:  # A Garnet's factors would fill in.
+        arguments, how = (table.matrix(), table.rewards, gamma), "SciPy splu, no pivoting"
+        rivals[how] = splu_peers(peers.sparse_policy_iteration, *arguments)[how]
     yield Row(states(mdp), lambda: jm.solve(mdp, gamma, tol=1e-6).values, rivals, floor=1e-8)
 
 
@@ -136,15 +139,12 @@ def protocol(draw, *, is_controlled):
     if is_controlled:
         model = table.mdp()
         ours = lambda: jm.solve(model, 1).values  # noqa: E731
-        rival = ready(peers.sparse_policy_iteration, table.matrix(), table.rewards, 1)
     else:
         table = models.Table(*(part[:, :1] for part in table[:3]), table.terminal)
         transitions = jm.Sparse(table.next_states[:, 0], table.probabilities[:, 0])
         model = jm.MRP(transitions, table.rewards[:, 0], terminal=table.terminal)
         ours = partial(jm.values, model, 1)
-        rival = ready(peers.sparse_solve, table.matrix(), table.rewards[:, 0], 1)
     rivals = {
-        "SciPy splu": rival,
         "SciPy splu, in order": Peer(partial(peers.ordered_policy_iteration, table)),
         "Storm": Peer(partial(peers.storm, table)),
     }
