@@ -4,7 +4,7 @@ from jaxmdp import examples, objectives, plot
 from jaxmdp import pickles as pickles
 from jaxmdp._src.average.long_run import AverageReward, average_reward, stationary_distribution
 from jaxmdp._src.average.optimal_gain import AverageSolution, solve_average
-from jaxmdp._src.constrained.column_generation import ConstrainedSolution, solve_constrained
+from jaxmdp._src.constrained.budgets import ConstrainedSolution, solve_constrained
 from jaxmdp._src.control.solution import Solution
 from jaxmdp._src.control.solve import solve
 from jaxmdp._src.discount_path.path import DiscountPath, discount_path

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 
 from jaxmdp._src.average.long_run import AverageReward
 from jaxmdp._src.average.optimal_gain import AverageSolution
-from jaxmdp._src.constrained.column_generation import ConstrainedSolution
+from jaxmdp._src.constrained.budgets import ConstrainedSolution
 from jaxmdp._src.control.solution import Solution
 from jaxmdp._src.discount_path.path import DiscountPath
 from jaxmdp._src.evaluate.evaluation import Evaluation

@@ -1,6 +1,5 @@
 """Every cell of a frame is found by its labels, and compared with the array by its indices."""
 
-import sys
 from typing import NamedTuple
 
 import jax
@@ -200,7 +199,6 @@ def test_a_result_that_does_not_fit_is_refused(forest, result, options, complain
         jm.to_frame(forest, result, **options)
 
 
-def test_a_missing_pandas_names_its_extra(forest, monkeypatch):
-    monkeypatch.setitem(sys.modules, "pandas", None)
-    with pytest.raises(ImportError, match=r"jaxmdp\[pandas\]"):
-        jm.to_frame(forest, counting(3))
+def test_a_softmax_is_refused_with_what_to_pass():
+    with pytest.raises(TypeError, match=r"softmax_policy.*result\.logits"):
+        jm.to_frame(jm.examples.forest(), jm.Softmax(np.zeros((3, 2))))

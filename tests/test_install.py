@@ -18,7 +18,7 @@ extras = dict.fromkeys(["matplotlib", "gymnasium", "pandas"])
 assert not extras.keys() & sys.modules.keys()
 sys.modules.update(extras)
 grid = jm.examples.gridworld(["SG"])
-for call in (jm.plot.values, jm.to_frame, lambda *_: jm.from_gymnasium(None)):
+for call in (jm.plot.values, lambda *_: jm.from_gymnasium(None)):
     try:
         call(grid, [1, 0])
     except ImportError as error:
@@ -48,5 +48,5 @@ def test_a_wheel_runs_the_readme_outside_the_checkout(tmp_path):
 
 def test_it_imports_without_extras_and_names_the_one_that_a_call_needs():
     printed = run("-c", WITHOUT_EXTRAS, cwd=ROOT)
-    for extra in ("plot", "gymnasium", "pandas"):
+    for extra in ("plot", "gymnasium"):
         assert f"jaxmdp[{extra}]" in printed

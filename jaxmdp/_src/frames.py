@@ -1,24 +1,22 @@
 """Results as pandas frames, labelled with a model's states and actions."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jaxtyping import Float
+lazy import pandas as pd
 
 from jaxmdp._src.control.solution import Solution
 from jaxmdp._src.discount_path.path import DiscountPath
 from jaxmdp._src.model import Model
+from jaxmdp._src.model.policy import Softmax
 from jaxmdp._src.model.process import check_model
 from jaxmdp._src.sampling.rollout import Rollout
 from jaxmdp._src.sampling.trajectories import Trajectories
 from jaxmdp._src.support.arrays import as_array, is_integer
-from jaxmdp._src.support.extras import need
 from jaxmdp._src.support.types import Input
-
-if TYPE_CHECKING:
-    import pandas
 
 type _Gammas = Float[np.ndarray, "G"] | None
 
@@ -39,7 +37,7 @@ class _Field(NamedTuple):
 
 def to_frame(
     model: Model, result: Any, *, gammas: Input = None, axes: Sequence[str] | None = None
-) -> "pandas.DataFrame":
+) -> pd.DataFrame:
     """A frame with a row for each state, and for each entry of any axes before the state's.
 
     An (S, A) table gets a column for each action. Integer actions, and the states of a rollout,
@@ -59,7 +57,7 @@ def to_frame(
 
     Raises:
         ValueError: if the result does not fit the model, or its shape can be read two ways.
-        ModuleNotFoundError: without the `pandas` extra.
+        TypeError: for a `Softmax`. Pass its probabilities or its logits.
 
     Example:
         >>> import jaxmdp as jm
@@ -67,8 +65,12 @@ def to_frame(
         >>> to_frame(forest, forest.rewards).loc[2].to_dict()
         {'wait': 4.0, 'cut': 2.0}
     """
-    pd = need("pandas", "pandas")
     check_model(model)
+    if isinstance(result, Softmax):  # It may be a policy, or the gradient in one.
+        raise TypeError(
+            "to_frame takes no Softmax. Pass jaxmdp.softmax_policy(model, result.logits) for its "
+            "probabilities, or result.logits for the logits or a gradient in them."
+        )
     gammas = None if gammas is None else _read_gammas(gammas)
     axes = [axes] if isinstance(axes, str) else axes
     fields = _read_fields(model, result, gammas, axes)
@@ -92,7 +94,7 @@ def to_frame(
     for name, field in fields.items():
         for heading, array in _split_by_action(model, name, field, len(fields) == 1).items():
             padded = array.reshape(array.shape + (1,) * (len(shape) - array.ndim))
-            columns[heading] = _labelled(model, name, np.broadcast_to(padded, shape).flatten(), pd)
+            columns[heading] = _labelled(model, name, np.broadcast_to(padded, shape).flatten())
     if len(levels) > 1:
         levels = [pd.MultiIndex.from_product(levels)]
     frame = pd.DataFrame(dict(enumerate(columns.values())), index=levels[0] if levels else None)
@@ -156,6 +158,7 @@ def _readings(
     fits = [field for field in fits if len(gammas) in field.leading[: 1 + model.has_actions]]
 
     def is_explained(field: _Field) -> bool:
+        """Whether it is given by state, or is one number for each member of the sweep."""
         is_sweep = len(field.leading) <= 1 + model.has_actions and field.leading[-1] == len(gammas)
         return is_sweep or bool(field.ending)
 
@@ -191,7 +194,7 @@ def _named_arrays(model: Model, result: Any) -> dict[str, np.ndarray]:
 
 
 def _declared_endings(result: Any) -> dict[str, tuple[str, ...]]:
-    """The fields to show, if the result says: no shape tells a history of length S from values."""
+    """The axes that a result of this package declares for the fields that a frame should show."""
     declared = getattr(result, "_axes", {}) if isinstance(result, tuple) else {}
     return {name: tuple(axes.split()) for name, axes in declared.items() if axes is not None}
 
@@ -264,7 +267,7 @@ def _split_by_action(
     }
 
 
-def _labelled(model: Model, name: str, column: np.ndarray, pd: Any) -> Any:
+def _labelled(model: Model, name: str, column: np.ndarray) -> Any:
     states = model.state_labels
     labels = {"states": states, "next_states": states, "actions": model.action_labels}.get(name)
     if labels is None or not is_integer(column):

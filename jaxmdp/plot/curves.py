@@ -248,7 +248,7 @@ def _draw_band(
 def _draw_group(
     ax: Axes, x: Float[np.ndarray, "T"], curves: Float[np.ndarray, "N T"], name: str
 ) -> None:
-    """Curves in one colour, under one entry of the legend that owns up to what is not shown."""
+    """Curves in one colour, under one entry of the legend, which says what is left out."""
     shown, is_finite = curves[spread(len(curves), _MOST_DRAWN)], np.isfinite(curves)
     notes = []
     if len(curves) > 1:

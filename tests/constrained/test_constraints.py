@@ -6,7 +6,7 @@ from scipy.optimize import linprog
 
 import jaxmdp as jm
 from jaxmdp._src.constrained import column_generation as constraints
-from jaxmdp._src.constrained.column_generation import solve_constrained
+from jaxmdp._src.constrained.budgets import solve_constrained
 from tests import oracle
 from tests.oracle import assert_close
 

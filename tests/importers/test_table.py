@@ -1,7 +1,6 @@
 """Tables as lists, NumPy and pandas hold them, against models written out by hand."""
 
 import io
-import sys
 
 import jax
 import numpy as np
@@ -179,7 +178,7 @@ def test_a_number_and_its_text_are_not_taken_for_two_states(text):
         ({"reward": [1]}, ValueError, "equally long.*'reward': 1"),
         ({"state": "state"}, TypeError, "state must be one column"),
         ({"state": pd.DataFrame({0: [0, 0], 1: [0, 0]})}, TypeError, r"DataFrame\(2, 2\)"),
-        ({"state": [[0], [0]]}, TypeError, "state must hold labels"),
+        ({"state": [[0], [0]]}, TypeError, "state and next_state must hold labels"),
         ({"reward": pd.Series([1, 2])[::-1]}, ValueError, "same index in different orders"),
     ],
 )
@@ -194,6 +193,8 @@ def test_an_empty_table_is_refused():
         build(read()[:0])
 
 
-def test_lists_need_no_pandas(monkeypatch):
-    monkeypatch.setitem(sys.modules, "pandas", None)
-    assert jm.from_table(["a"], ["b"], ["a"], [1], [2]).rewards.tolist() == [[2]]
+def test_dates_and_huge_integers_stay_the_labels_that_were_given():
+    days = np.array(["2020-01-01", "2020-01-02"], "M8[D]")
+    mdp = jm.from_table(days, [2**62 + 1, 0.5], days[::-1], [1, 1], [0, 0], initial=days[1])
+    assert (mdp.state_labels, mdp.action_labels) == (tuple(days.tolist()), (0.5, 2**62 + 1))
+    assert mdp.initial.tolist() == [0, 1]

@@ -77,3 +77,10 @@ def test_the_natural_gradient_of_a_linear_policy():
     assert_allclose(
         jax.jit(step)({"w": weights}).params["w"], weights + np.linalg.solve(fisher, slope)
     )
+
+
+@pytest.mark.parametrize("projected", [False, pytest.param(True, marks=pytest.mark.thorough)])
+def test_a_softmax_is_a_place_to_begin(projected):
+    mdp, start = jm.MDP([[[1.0]] * 2], [[1, 3]]), jm.Softmax(np.log([[0.25, 0.75]]))
+    result = jm.optimize_policy(mdp, 0.5, steps=0, params=start, projected=projected)
+    np.testing.assert_allclose(result.policy, [[0.25, 0.75]])

@@ -1,1 +1,1 @@
-"""The best policy within budgets on its costs."""
+"""Constrained MDPs."""

@@ -1,12 +1,12 @@
-"""The best policy within budgets on its discounted costs.
+"""The occupancy linear program, solved by column generation (Dantzig and Wolfe, 1960).
 
-The occupancy linear program is solved by column generation. Its optimum mixes a few deterministic
-policies: a small program finds the best mixture of those known and a price for each cost, and
-`solve` finds the policy that does best at those prices. When that one is no gain, the mixture is
-optimal. So transitions are never copied, however they are stored.
+Its optimum mixes a few deterministic policies, which are the columns. A small master program finds
+the best mixture of those known and a price for each cost, and `solve` finds the policy that does
+best at those prices. When that one is no gain, the mixture is optimal. So transitions are never
+copied, however they are stored.
 
-Every tolerance is relative to the size of a total: the same total, of the table's magnitudes. A
-huge reward or cost therefore loosens nothing unless the answer incurs it.
+The size of a total is the total of |reward| or |cost| under the same policy. Every tolerance is
+relative to that, so a huge reward or cost loosens nothing unless the answer incurs it.
 """
 
 from collections.abc import Callable
@@ -16,23 +16,17 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Float, Int
 
-from jaxmdp._src.bellman.dead_ends import avoiding_dead_ends
-from jaxmdp._src.bellman.problem import numerical_failure
 from jaxmdp._src.bellman.undiscounted import ending_policy
-from jaxmdp._src.constrained.mixture import Mixer, Mixture, PerCost
+from jaxmdp._src.constrained.mixture import MasterProgram, Mixture, PerCost
 from jaxmdp._src.control.solve import solve
 from jaxmdp._src.evaluate.occupancy import occupancy
-from jaxmdp._src.model import MDP, read_gamma
-from jaxmdp._src.model.alignment import aligned
+from jaxmdp._src.model import MDP
 from jaxmdp._src.model.policy import policy_from_occupancy
-from jaxmdp._src.model.process import check_model, in_default_float
-from jaxmdp._src.support.arrays import as_floats, default_float, is_staged, is_traced, to_device
-from jaxmdp._src.support.checks import ConvergenceError, check_shape, require
-from jaxmdp._src.support.staging import progress_bar
-from jaxmdp._src.support.summary import result
-from jaxmdp._src.support.types import Input, PerAction, Scalar
+from jaxmdp._src.support.arrays import to_device
+from jaxmdp._src.support.checks import ConvergenceError
+from jaxmdp._src.support.types import Input
 
 type _Table = Float[np.ndarray, "S A"]
 type _Choices = Int[np.ndarray, "S"]
@@ -55,125 +49,7 @@ _MOST_POLICIES = 5000
 _ending_policy = jax.jit(ending_policy)
 
 
-@result(policy="S A", costs=None, multipliers=None, occupancy="S A")
-class ConstrainedSolution(NamedTuple):
-    """The best policy within budgets on its costs.
-
-    Attributes:
-        policy: (S, A) probabilities. If γ < 1, it is uniform in states that it never visits, over
-            the legal actions that risk no dead end.
-        expected_return: its total reward, from the model's `initial`.
-        costs: (C,) its total of each cost.
-        multipliers: (C,) the return gained for each further unit of a budget, and 0 where that does
-            not bind.
-        occupancy: (S, A), normalised, except at γ = 1, where it is the expected visits.
-
-    Example:
-        >>> import jaxmdp as jm
-        >>> jm.solve_constrained(jm.MDP([[[1.0]] * 2], [[1, 3]]), 0.5, [[[0, 1]]], [0.5]).costs
-        Array([0.5], dtype=float32)
-    """
-
-    policy: PerAction
-    expected_return: Scalar
-    costs: Float[Array, "C"]
-    multipliers: Float[Array, "C"]
-    occupancy: PerAction
-
-
-def solve_constrained(mdp: MDP, gamma: Input, costs: Input, budgets: Input) -> ConstrainedSolution:
-    """Maximise the expected return, subject to E Σ_t γ^t costs[c, s_t, a_t] ≤ budgets[c].
-
-    Both are taken from the model's initial distribution. Costs of terminal states and masked
-    actions are ignored. The policy never risks a dead end.
-
-    Args:
-        mdp: the model.
-        gamma: the discount factor, in [0, 1].
-        costs: (C, S, A), a table for each constraint.
-        budgets: (C,) limits. One of inf only reports its cost.
-
-    Returns:
-        A `ConstrainedSolution`.
-
-    Raises:
-        TypeError: under `jit`, `vmap` or `grad`, or if the model has no actions.
-        ValueError: if the budgets cannot be met, or a dead end cannot be avoided.
-        ConvergenceError: if the optimum cannot be certified, or at γ = 1 is not finite.
-
-    Example:
-        >>> import jaxmdp as jm
-        >>> best = jm.solve_constrained(jm.MDP([[[1.0]] * 2], [[1, 3]]), 0.5, [[[0, 1]]], [0.5])
-        >>> best.policy.tolist(), float(best.expected_return), best.multipliers.tolist()
-        ([[0.75, 0.25]], 3.0, [2.0])
-    """
-    check_model(mdp, needs_actions=True)
-    if is_traced(mdp, gamma, costs, budgets) or is_staged():
-        raise TypeError(
-            "solve_constrained cannot run under jit, vmap or grad, because it mixes a varying "
-            "number of policies in exact arithmetic. Call it in a Python loop. The derivative of "
-            "its return in the budgets is its multipliers."
-        )
-    gamma, rounding = float(read_gamma(gamma).given), float(np.finfo(default_float()).eps)
-    costs, budgets = _read_constraints(mdp, costs, budgets)
-    if not mdp.is_valid:
-        raise numerical_failure(mdp)
-    if mdp.may_have_dead_ends:
-        mdp, safe = _without_dead_ends(mdp)
-        costs = costs * safe
-    is_limited = budgets < np.inf
-    multipliers = np.zeros(len(budgets))
-    with jax.enable_x64(), progress_bar("solve_constrained", unit="policy") as bar:
-        mdp = in_default_float(mdp)
-        tables = np.concatenate([np.asarray(mdp.rewards)[None], costs])
-        search = _Search(mdp, gamma, tables[np.append(True, is_limited)], budgets[is_limited], bar)
-        search.meet_budgets(max(4 * rounding, _NEGLIGIBLE), np.flatnonzero(is_limited))
-        policy, multipliers[is_limited] = search.maximize()
-        visits = _visits(mdp, gamma, policy, tables)
-    totals = np.tensordot(tables, visits)
-    mass = visits if gamma == 1 else (1 - gamma) * visits
-    return ConstrainedSolution(*to_device((policy, totals[0], totals[1:], multipliers, mass)))
-
-
-def _read_constraints(
-    mdp: MDP, costs: Input, budgets: Input
-) -> tuple[Float[np.ndarray, "C S A"], PerCost]:
-    costs = aligned(costs, "costs", mdp.labels, ".SA")
-    costs, budgets = as_floats(costs, "costs"), np.atleast_1d(as_floats(budgets, "budgets"))
-    check_shape(budgets, "budgets", budgets.shape[:1])
-    hint = "That is one (S, A) table for each budget."
-    check_shape(costs, "costs", (len(budgets), *mdp.kernel.shape), hint=hint)
-    costs = np.where(mdp.parts.playable(), costs, 0)
-    require(
-        np.isfinite(costs),
-        lambda c, s, a: (
-            f"costs[{c}] is {costs[c, s, a]} for {mdp.labels.action(a)} in {mdp.labels.state(s)}. "
-            "It must be finite. To forbid an action, mask it."
-        ),
-    )
-    require(
-        budgets > -np.inf,
-        lambda c: f"budgets[{c}] is {budgets[c]}. It must be a number, or inf for no limit.",
-    )
-    return costs, budgets
-
-
-def _without_dead_ends(mdp: MDP) -> tuple[MDP, Bool[np.ndarray, "S A"]]:
-    """The model with its risky actions masked, and the safe ones. Doomed states then pay 0."""
-    doomed, safe = map(np.asarray, avoiding_dead_ends(mdp.kernel, mdp.action_mask, mdp.dead_ends))
-    require(
-        ~doomed | (np.asarray(mdp.initial) == 0),
-        lambda s: (
-            f"Every policy returns -inf: it may start in {mdp.labels.state(s)}, from which a dead "
-            "end cannot be avoided. Give the model an initial that leaves such states out."
-        ),
-    )
-    legal, parts = np.where(doomed[:, None], mdp.parts.legal, safe), mdp.parts
-    parts = parts._replace(legal=to_device(legal), dead_ends=0 * parts.dead_ends)
-    return _paying(mdp.of(parts, mdp.labels), np.asarray(parts.rewards) * safe), safe
-
-
-def _paying(mdp: MDP, rewards: _Table) -> MDP:
+def with_rewards(mdp: MDP, rewards: _Table) -> MDP:
     return mdp.of(
         mdp.parts._replace(rewards=to_device(rewards), payoffs=None, own_rewards=None), mdp.labels
     )
@@ -191,9 +67,9 @@ def _uncertified(reason: str) -> ConvergenceError:
     )
 
 
-def _visits(mdp: MDP, gamma: float, policy: Input, tables: _Tables) -> _Table:
+def count_visits(mdp: MDP, gamma: float, policy: Input, tables: _Tables) -> _Table:
     # At γ = 1, a state where the process rests is an end only if it neither pays nor costs.
-    counted = _paying(mdp, np.abs(tables).sum(axis=0))
+    counted = with_rewards(mdp, np.abs(tables).sum(axis=0))
     return np.asarray(occupancy(counted, gamma, policy, normalize=False))
 
 
@@ -204,53 +80,58 @@ class _Column(NamedTuple):
     totals: _Totals
     sizes: _Totals
     ends: bool
+    """False if it runs for ever at γ = 1, so that its totals are those of `_ALMOST_ONE`."""
 
 
 @dataclass
-class _Search:
+class ColumnGeneration:
+    """Call `meet_budgets`, and then `maximize`: the two phases of the simplex method."""
+
     mdp: MDP
     gamma: float
     tables: _Tables
     budgets: PerCost
     bar: Any
     columns: list[_Column] = field(default_factory=list)
-    mixer: Mixer = field(init=False)
+    master: MasterProgram = field(init=False)
 
     def meet_budgets(self, rounding: float, positions: Int[np.ndarray, "C"]) -> None:
         """Find a mixture within the budgets, which are stretched if they miss only by rounding."""
         # The best policy for each table alone is a good beginning.
         alone = np.diag(np.append(1, -np.ones(len(self.budgets))))
         self.columns += [self._best_at(weights)[0] for weights in alone]
-        nearest = self._approach(self.budgets)
-        if self.mixer.is_within_budgets:
+        nearest = self._nearest_costs(self.budgets)
+        if self.master.is_within_budgets:
             return
-        spent = self._approach(self.budgets + rounding * abs(self.budgets))
-        if not self.mixer.is_within_budgets:
+        spent = self._nearest_costs(self.budgets + max(rounding, _NEGLIGIBLE) * abs(self.budgets))
+        if not self.master.is_within_budgets:
             least = np.array([column.totals for column in self.columns[1 : len(alone)]])
             raise self._infeasible(least[:, 1:].diagonal(), nearest, positions)
         self.budgets = np.maximum(self.budgets, spent)
-        self._approach(self.budgets)
+        self._nearest_costs(self.budgets)
 
     def maximize(self) -> tuple[_Table, PerCost]:
         """The optimal policy and the multipliers."""
-        (weights, prices), bound = self._generate(1, self.mixer.highest_return)
+        (weights, prices), bound = self._generate(1, self.master.highest_return)
         ceiling = bound + prices @ self.budgets
-        # A negligible share would keep a policy from resting, but one of a huge total is needed.
+        # At γ = 1 a share that is only rounding can keep the policy from ending, so it is dropped.
+        # But a tiny share of a huge total may be real, so the whole mixture is tried second.
         tidy = np.where(weights > _NEGLIGIBLE, weights, 0)
         for shares in [tidy, weights] if (tidy != weights).any() else [weights]:
             used = [self.columns[i] for i in np.flatnonzero(shares)]
             visits = np.array([self._visits_of(column.actions)[0] for column in used])
             mixed = np.tensordot(shares[shares > 0], visits, 1)
             policy = self._policy_of(mixed)
-            totals = np.tensordot(self.tables, _visits(self.mdp, self.gamma, policy, self.tables))
+            totals = np.tensordot(
+                self.tables, count_visits(self.mdp, self.gamma, policy, self.tables)
+            )
             slack = np.tensordot(abs(self.tables), mixed) * self._agreement(used)
             gap, excess = ceiling - totals[0], totals[1:] - self.budgets
             is_optimal = gap <= slack[0] + _NEGLIGIBLE / _AGREEMENT * prices @ slack[1:]
             if is_optimal and (excess <= slack[1:]).all():
                 return policy, prices
-        if self.gamma == 1 and any(
-            map(partial(self._may_rest_in, mixed), used, visits, strict=False)
-        ):
+        pairs = zip(used, visits, strict=True)
+        if self.gamma == 1 and any(self._may_rest_in(mixed, *pair) for pair in pairs):
             raise ConvergenceError(
                 "No stationary policy follows the best plan found, which is to stay in a state "
                 "for ever only some of the time. Use gamma < 1."
@@ -260,13 +141,13 @@ class _Search:
             f"spends {totals[1:].tolist()} of the budgets {self.budgets.tolist()}"
         )
 
-    def _approach(self, budgets: PerCost) -> PerCost:
+    def _nearest_costs(self, budgets: PerCost) -> PerCost:
         """The costs of a mixture that is within `budgets`, or else as near as can be."""
         units = np.where(budgets != 0, abs(budgets), [_least_size(t) for t in self.tables[1:]])
-        self.mixer = Mixer(budgets, units)
+        self.master = MasterProgram(budgets, units)
         for column in self.columns:
-            self._offer(column)
-        (weights, prices), bound = self._generate(0, self.mixer.least_overrun)
+            self._add_to_master(column)
+        (weights, prices), bound = self._generate(0, self.master.least_overrun)
         spent = weights @ np.array([column.totals[1:] for column in self.columns])
         sizes = weights @ np.array([column.sizes[1:] for column in self.columns])
         if bound + prices @ spent > self._agreement(self.columns) * prices @ sizes:
@@ -274,7 +155,7 @@ class _Search:
         return spent
 
     def _generate(self, return_weight: float, mix: Callable[[], Mixture]) -> tuple[Mixture, float]:
-        """Add policies until none improves on `mix()` at its own prices. Bound the best worth."""
+        """Add policies until none improves on `mix()`. Also gives the best total at its prices."""
         while len(self.columns) < _MOST_POLICIES:
             mixture = mix()
             weights = np.append(return_weight, -mixture.prices)
@@ -284,14 +165,14 @@ class _Search:
             if not self._improves(column, mixture, weights):
                 return mixture, bound
             self.columns.append(column)
-            self._offer(column)
+            self._add_to_master(column)
         raise ConvergenceError(
             f"The optimum was not found among {_MOST_POLICIES:,} policies. Use fewer constraints."
         )
 
-    def _offer(self, column: _Column) -> None:
+    def _add_to_master(self, column: _Column) -> None:
         # Rounding must not decide which of two policies that spend the same is within a budget.
-        self.mixer.add(column.totals[0], (column.totals - _NOISE * column.sizes)[1:])
+        self.master.add(column.totals[0], (column.totals - _NOISE * column.sizes)[1:])
 
     def _improves(self, column: _Column, mixture: Mixture, weights: _Totals) -> bool:
         if any(np.array_equal(column.totals, known.totals) for known in self.columns):
@@ -301,8 +182,8 @@ class _Search:
         return bool(weights @ (column.totals - totals) > _GAP * abs(weights) @ sizes)
 
     def _best_at(self, weights: _Totals) -> tuple[_Column, float]:
-        """The best policy for the tables so weighted, and its worth, which none exceeds."""
-        priced = _paying(self.mdp, self._priced(weights))
+        """The best policy for this weighted sum of the tables, and its total of that sum."""
+        priced = with_rewards(self.mdp, self._priced(weights))
         best, _ = self._at_gamma(partial(solve, priced))
         return self._column(np.asarray(best.actions)), float(self.mdp.initial @ best.values)
 
@@ -318,7 +199,7 @@ class _Search:
         return _Column(actions, totals, sizes, ends)
 
     def _visits_of(self, actions: _Choices) -> tuple[_Table, bool]:
-        return self._at_gamma(lambda gamma: _visits(self.mdp, gamma, actions, self.tables))
+        return self._at_gamma(lambda gamma: count_visits(self.mdp, gamma, actions, self.tables))
 
     def _at_gamma[T](self, function: Callable[[float], T]) -> tuple[T, bool]:
         """`function(γ)`, and whether that was finite.
@@ -334,7 +215,7 @@ class _Search:
             return function(_ALMOST_ONE), False
 
     def _agreement(self, columns: list[_Column]) -> float:
-        """The totals of a policy that never ends are only those of a γ near 1."""
+        """The tolerance. It is looser if a policy never ends, and so was totalled at γ < 1."""
         return _AGREEMENT * (1 if all(column.ends for column in columns) else 100)
 
     def _policy_of(self, visits: _Table) -> _Table:
@@ -349,7 +230,7 @@ class _Search:
         return np.asarray(policy_from_occupancy(visits, action_mask=legal))
 
     def _may_rest_in(self, mixed: _Table, column: _Column, visits: _Table) -> bool:
-        """Whether this policy idles, uncounted, in a state that the mixture leaves."""
+        """Whether this policy may stay for ever, for free, in a state that the mixture leaves."""
         is_free = ~self.tables[:, np.arange(len(mixed)), column.actions].any(axis=0)
         return bool((is_free & mixed.any(axis=1) & ~visits.any(axis=1)).any())
 

@@ -23,7 +23,7 @@ class Mixture(NamedTuple):
     """What one more unit of each budget would be worth."""
 
 
-class Mixer:
+class MasterProgram:
     """A program with a row for each budget, and a last one that makes the weights sum to 1.
 
     Its columns are the overrun of the budgets in `units`, a slack for each, and then the policies.
@@ -72,8 +72,8 @@ class Mixer:
         self._returns.append(total_return)
         self._columns.append(np.array(column, object))
 
-    def _maximize(self, worths: list[int]) -> Mixture:
-        columns, objective = np.array(self._columns), np.array(worths, object)
+    def _maximize(self, coefficients: list[int]) -> Mixture:
+        columns, objective = np.array(self._columns), np.array(coefficients, object)
         has_stalled = False
         while True:
             duals = objective[self._basis] @ self._inverse

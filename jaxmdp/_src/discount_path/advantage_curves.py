@@ -98,8 +98,8 @@ class Curves:
     ) -> tuple[Float[np.ndarray, "N R C"], Float[np.ndarray, "N R C"]]:
         """The discounted time that each action adds after each anchor, and its terms' size."""
         shifts, sizes = self.extra_moves @ stays, self.move_sizes @ stays
-        # Near γ = 1 the likeliest class's terms cancel. But no action changes the total time, so
-        # that class also gets what the delay and the other classes give up.
+        # Near γ = 1 the likeliest class's terms cancel. No action changes the total time, so a
+        # second formula for that class is minus the changes in the delay and in the other classes.
         is_main = np.arange(sizes.shape[2]) == sizes[-1].argmax(axis=1)[:, None]
         rest = -self.extra_moves @ delays - (shifts * ~is_main).sum(axis=2, keepdims=True)
         rest_size = self.move_sizes @ delays + (sizes * ~is_main).sum(axis=2, keepdims=True)

@@ -7,7 +7,13 @@ from typing import Any
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from jaxmdp._src.importers.columns import Columns, Numbering
+from jaxmdp._src.importers.columns import (
+    Numbering,
+    describe_row,
+    number_labels,
+    read_columns,
+    read_numbers,
+)
 from jaxmdp._src.model import MDP
 from jaxmdp._src.model.labels import Labels, is_flag, plain
 from jaxmdp._src.model.payoffs import TransitionRewards
@@ -66,26 +72,26 @@ def from_table(
         >>> mdp.state_labels, mdp.action_labels, mdp.rewards.tolist()
         (('gone', 'new'), ('sell', 'use'), [[0.0, 0.0], [10.0, 3.0]])
     """
-    columns = Columns.read(
+    columns = read_columns(
         state=state, action=action, next_state=next_state, probability=probability, reward=reward
     )
-    states, actions = columns.numbering("state", "next_state"), columns.numbering("action")
-    probabilities, rewards = columns.numbers("probability"), columns.numbers("reward")
+    states, (sources, next_states) = number_labels(columns, "state", "next_state")
+    actions, (choices,) = number_labels(columns, "action")
+    probabilities, rewards = read_numbers(columns, "probability"), read_numbers(columns, "reward")
     labels, shape = Labels(tuple(states), tuple(actions)), (len(states), len(actions))
     check_fits("The rewards", shape, 8, "Let states share the labels of their actions.")
 
-    pairs = columns.indices("state", states) * len(actions) + columns.indices("action", actions)
+    pairs = sources * len(actions) + choices
     counts, totals = (
         np.bincount(pairs, weights, shape[0] * shape[1]).reshape(shape)
         for weights in (None, probabilities)
     )
     require(
         probabilities >= -rounding(int(counts.max())),
-        lambda i: f"{columns.row(i)} has a negative probability.",
+        lambda i: f"{describe_row(columns, i)} has a negative probability.",
     )
     is_terminal, _ = read_terminal(_by_label(terminal, labels), len(states), labels)
     _check_complete(counts, totals, is_terminal, labels)
-    next_states = columns.indices("next_state", states)
     is_reached = np.bincount(next_states, minlength=shape[0]) > 0
     _check_case("state", states, lambda *twins: is_reached[list(twins)].all())
     _check_case("action", actions, lambda *twins: counts[:, list(twins)].all(axis=1).any())

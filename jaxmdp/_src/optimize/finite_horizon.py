@@ -15,7 +15,7 @@ from jaxmdp._src.evaluate.horizon import distributions
 from jaxmdp._src.model import MDP
 from jaxmdp._src.model.policy import probabilities_of
 from jaxmdp._src.optimize.occupancy_objectives import Objective, counts_each_decision
-from jaxmdp._src.optimize.slopes import centred, value_and_slope
+from jaxmdp._src.optimize.slopes import advantages_from, value_and_slope
 from jaxmdp._src.support.float64 import with_float64_value
 from jaxmdp._src.support.types import PerAction, PerState, Scalar
 
@@ -45,7 +45,7 @@ def within_horizon(
         policy, rewards = step
         table = jnp.where(model.action_mask, rewards, 0)
         table += discount.gamma * model.kernel.expect(values)
-        return average(policy, table), centred(model, policy, table)
+        return average(policy, table), advantages_from(model, policy, table)
 
     steps = policies, jnp.broadcast_to(slope, policies.shape)
     advantages = lax.scan(back_up, jnp.zeros(model.num_states), steps, reverse=True)[1]

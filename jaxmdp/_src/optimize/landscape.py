@@ -22,12 +22,13 @@ from jaxmdp._src.model import MDP
 from jaxmdp._src.model.policy import softmax_of
 from jaxmdp._src.optimize.finite_horizon import within_horizon
 from jaxmdp._src.optimize.occupancy_objectives import Objective
-from jaxmdp._src.optimize.slopes import centred, natural_gradient, value_and_slope
+from jaxmdp._src.optimize.slopes import advantages_from, natural_gradient, value_and_slope
 from jaxmdp._src.support.derivatives import is_zero, sparse_jvp, with_derivative
+from jaxmdp._src.support.entry import entry_point
 from jaxmdp._src.support.types import PerAction, PerState, Scalar, pytree, static
 
 _CENTRE_BELOW = 5e-3
-"""With 1 − γ under this, values so outgrow advantages that they are worth centring."""
+"""With 1 − γ under this, values are so large that rounding them would blur the advantages."""
 
 
 class Solved(NamedTuple):
@@ -54,6 +55,8 @@ class Point(NamedTuple):
 
 @pytree
 class Landscape:
+    """The objective as a function of the parameters."""
+
     mdp: MDP
     discount: Discount
     objective: Objective
@@ -69,7 +72,7 @@ class Landscape:
         logits, pull_back = jax.vjp(self._logits, params)
         policy = params if self.is_projected else softmax_of(self.mdp, logits, self.horizon)
         if self.horizon is None:
-            value, occupancy, visits, advantages, solved = self._for_ever(policy, guess)
+            value, occupancy, visits, advantages, solved = self._without_horizon(policy, guess)
         else:
             problem = Problem(self.mdp, self.discount, policy, self.horizon, policy.ndim == 3)
             value, occupancy, visits, advantages = within_horizon(problem.prepare(), self.objective)
@@ -83,6 +86,11 @@ class Landscape:
             direction = natural_gradient(self._logits, params, policy, weights, advantages)
         return Point(policy, occupancy, value, gradient, direction, solved)
 
+    @entry_point
+    def outcome_at(self, params: PyTree) -> tuple[PerAction, Scalar, PerAction]:
+        point = self.at(params)
+        return point.policy, point.value, point.occupancy
+
     def feasible(self, params: PyTree) -> PyTree:
         """The nearest parameters that stand for a policy."""
         if not self.is_projected:
@@ -93,22 +101,22 @@ class Landscape:
         gaps = jnp.maximum(gaps - gaps.max(axis=-1, keepdims=True), -2)
         return jnp.apply_along_axis(optax.projections.projection_simplex, -1, gaps)
 
-    def _for_ever(self, policy: PerAction, guess: Solved | None) -> tuple:
+    def _without_horizon(self, policy: PerAction, guess: Solved | None) -> tuple:
         """One pass to mix the policy's chain, two solves, and one pass to look ahead."""
-        evaluator = Problem(self.mdp, self.discount, policy).prepare()
-        discount = evaluator.discount
-        chain = self.mdp.kernel.merge(evaluator.policy)
+        problem = Problem(self.mdp, self.discount, policy).prepare()
+        discount = problem.discount
+        chain = self.mdp.kernel.merge(problem.policy)
         system = System(chain, jnp.zeros(self.mdp.num_states, jnp.int32), discount)
 
         start = guess and guess.visits
         visits, factors = solve_and_keep(system, self.mdp.initial, transpose=True, guess=start)
         visits = with_derivative(jnp.maximum(visits, 0), visits)
-        occupancy = discount.complement * visits[:, None] * evaluator.probabilities
-        occupancy = evaluator.finish(occupancy, ~discount.is_one & ~self.mdp.dead_ends.any())
+        occupancy = discount.complement * visits[:, None] * problem.probabilities
+        occupancy = problem.finish(occupancy, ~discount.is_one & ~self.mdp.dead_ends.any())
 
         value, slope = value_and_slope(partial(self.objective, self.mdp, self.discount), occupancy)
         evaluate = partial(solve, system, factors=factors)
-        advantages, values, centre = _advantages(evaluator, evaluate, occupancy, slope, guess)
+        advantages, values, centre = _advantages(problem, evaluate, occupancy, slope, guess)
         solved = Solved(visits, values, centre)
         return value, occupancy, discount.complement * visits, advantages, solved
 
@@ -143,18 +151,18 @@ def _value_jvp(primals: tuple[Landscape, PyTree], tangents: tuple) -> tuple[Scal
 
 
 def _advantages(
-    evaluator: Problem,
+    problem: Problem,
     evaluate: Callable[..., PerState],
     occupancy: PerAction,
     rewards: PerAction,
     guess: Solved | None,
 ) -> tuple[PerAction, PerState, Scalar]:
-    """The advantages under `rewards`, 0 where the policy has no say; the values; their centre."""
-    model, policy = evaluator.model, evaluator.probabilities
-    complement = evaluator.discount.complement
+    """The advantages under `rewards`, and the `values` and `centre` of a `Solved`."""
+    model, policy = problem.model, problem.probabilities
+    complement = problem.discount.complement
     rewards = jnp.where(model.action_mask, rewards, 0)
-    # Taking their mean from the rewards changes no advantage, and keeps the values small. But no
-    # more is taken than every state earns, or a penalty in one state would swamp the others.
+    # Subtracting the mean reward changes no advantage, and keeps the values small. The amount is
+    # capped by what every state earns, so that a huge penalty in one does not swamp the others.
     expected = average(policy, rewards)
     earned = expected if guess is None else guess.centre + complement * guess.values
     most = jnp.maximum(jnp.abs(expected).min(), jnp.abs(earned).min())
@@ -164,5 +172,5 @@ def _advantages(
 
     start = guess and guess.values + (guess.centre - centre) / complement
     values = evaluate(average(policy, rewards), guess=start)
-    table = rewards + evaluator.discount.gamma * model.kernel.expect(values)
-    return centred(model, policy, table), values, centre
+    table = rewards + problem.discount.gamma * model.kernel.expect(values)
+    return advantages_from(model, policy, table), values, centre

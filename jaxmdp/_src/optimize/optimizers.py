@@ -15,6 +15,7 @@ from jaxtyping import PyTree
 from jaxmdp._src.optimize import rprop
 from jaxmdp._src.optimize.landscape import Landscape
 from jaxmdp._src.support.arrays import default_float
+from jaxmdp._src.support.entry import entry_point
 from jaxmdp._src.support.snapshot import snapshot
 from jaxmdp._src.support.types import Scalar
 
@@ -27,9 +28,38 @@ class Position(NamedTuple):
     optimizer_state: optax.OptState
 
 
-def begin(optimizer: Optimizer, landscape: Landscape, params: PyTree) -> Position:
+def begin(
+    optimizer: Optimizer, landscape: Landscape, params: PyTree, state: optax.OptState | None
+) -> tuple[Position, Partial]:
+    """Where a run begins, with the `state` of an earlier one if any, and its bound `move`."""
+    if optimizer is None:
+        position, bound = _default_position(landscape, params), _DEFAULT_MOVE
+    else:
+        position = _first_position(optimizer, landscape, params)
+        is_plain = not (landscape.is_natural or landscape.is_projected)
+        if not is_plain and _contains(position.optimizer_state, optax.ScaleByLBFGSState):
+            raise ValueError(
+                "L-BFGS estimates curvature from true gradients and its own steps, so natural or "
+                "projected ones would lead it downhill. Leave out that option, or use optax.sgd."
+            )
+        bound = _snapshot_move(optimizer, landscape, position)
+    resumed = position if state is None else Position(position.params, state)
+    if jax.tree.structure(resumed) != jax.tree.structure(position):  # type: ignore[operator]
+        raise ValueError(
+            "start was made by a different optimizer. Pass the same one again, or pass "
+            "params=start.params to change it."
+        )
+    return resumed, bound
+
+
+def _first_position(optimizer: Optimizer, landscape: Landscape, params: PyTree) -> Position:
     position = Position(params, _adapted(optimizer, landscape).init(params))
     return _typed_like(position, position)
+
+
+@entry_point
+def _default_position(landscape: Landscape, params: PyTree) -> Position:
+    return _first_position(None, landscape, params)
 
 
 def move(
@@ -46,31 +76,37 @@ def move(
     downhill, loss = optax.tree.scale(-1, direction), landscape.loss
     extras = {"value": -value, "grad": optax.tree.scale(-1, gradient), "value_fn": loss}
     # SAM and the line searches refuse keywords that they do not know.
-    if holds(state, optax.contrib.SAMState):
+    if _contains(state, optax.contrib.SAMState):
         extras = {"grad_fn": lambda params, _: jax.grad(loss)(params)}
-    elif holds(state, optax.contrib.HutchinsonState):
+    elif _contains(state, optax.contrib.HutchinsonState):
         extras["obj_fn"] = loss
     updates, state = _adapted(optimizer, landscape).update(downhill, state, params, **extras)
     params = landscape.feasible(optax.apply_updates(params, updates))
     return _typed_like(Position(params, state), position)
 
 
-def mover(optimizer: optax.GradientTransformation, landscape: Landscape, at: Position) -> Partial:
-    """A snapshot of `move`. Tracing takes milliseconds, so one that cannot change is kept."""
+_DEFAULT_MOVE = Partial(move, None)
+
+
+def _snapshot_move(
+    optimizer: optax.GradientTransformation, landscape: Landscape, at: Position
+) -> Partial:
+    """Tracing takes milliseconds, so the snapshot of an optimiser that cannot change is cached."""
     examples = landscape, at, jax.ShapeDtypeStruct((), default_float()), at.params, at.params
     try:
         leaves, structure = jax.tree.flatten(examples[:2])
         key = _settings(optimizer), structure, *map(jax.typeof, leaves)
     except TypeError, ValueError, RecursionError:
         return snapshot(partial(move, optimizer), *examples)
-    kept = _slot(key)
-    if not kept:
-        kept.append(snapshot(partial(move, optimizer), *examples))
-    return kept[0]
+    cached = _cache_entry(key)
+    if not cached:
+        cached.append(snapshot(partial(move, optimizer), *examples))
+    return cached[0]
 
 
 @lru_cache(maxsize=64)
-def _slot(key: Hashable) -> list[Partial]:
+def _cache_entry(key: Hashable) -> list[Partial]:
+    """The same list for an equal key, which the caller fills the first time."""
     return []
 
 
@@ -85,7 +121,7 @@ def _settings(part: Any) -> Any:
     raise TypeError(f"{type(part)} may change.")
 
 
-def holds(state: optax.OptState, kind: type) -> bool:
+def _contains(state: optax.OptState, kind: type) -> bool:
     """Whether any part of an optimiser's state is of this `kind`."""
     parts = jax.tree.leaves(state, is_leaf=lambda part: isinstance(part, kind))
     return any(isinstance(part, kind) for part in parts)
@@ -101,7 +137,7 @@ def check_lower_bound(optimizer: optax.GradientTransformation, params: PyTree, l
 
     try:
         is_misled = descends(-loss) and not descends(loss)
-    except TypeError, ValueError, AttributeError:  # It wants more than a loss, or less.
+    except TypeError, ValueError, AttributeError:  # It takes other arguments than the loss.
         return
     if is_misled:
         raise ValueError(
@@ -138,7 +174,7 @@ def _with_slow_params(lookahead: optax.GradientTransformation) -> optax.Gradient
 
 
 def _typed_like(position: Position, model: Position) -> Position:
-    """A loop's state may not change dtype, and a weak one would compile the next stage again."""
+    """A loop's state must keep its dtypes. A weak dtype would also compile the next stage again."""
 
     def convert(leaf: Any, like: Any) -> Any:
         dtype = jnp.asarray(like).dtype

@@ -1,8 +1,6 @@
 """Gradient ascent on a function of a policy's occupancy."""
 
 from collections.abc import Callable
-from dataclasses import replace
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -12,25 +10,20 @@ import optax
 from jax.tree_util import Partial
 from jaxtyping import Array, Float, PyTree
 
-from jaxmdp._src.bellman.problem import Problem, numerical_failure
-from jaxmdp._src.linear import Discount
+from jaxmdp._src.bellman.problem import numerical_failure
 from jaxmdp._src.model import MDP, read_gamma
-from jaxmdp._src.model.alignment import aligned
 from jaxmdp._src.model.gamma import taking_discount
-from jaxmdp._src.model.policy import Softmax, softmax_of
+from jaxmdp._src.model.policy import policy_shapes
 from jaxmdp._src.model.process import check_model, in_default_float
 from jaxmdp._src.optimize import optimizers
-from jaxmdp._src.optimize.ascent import Ascent, Carry, Trace
+from jaxmdp._src.optimize.ascent import Ascent
 from jaxmdp._src.optimize.landscape import Landscape
 from jaxmdp._src.optimize.occupancy_objectives import Objective, check_no_dead_ends, expected_return
-from jaxmdp._src.optimize.optimizers import Optimizer, Position
+from jaxmdp._src.optimize.parameters import logits_function, read_table, split_floats
 from jaxmdp._src.support.arrays import (
-    as_floats,
     default_float,
     is_float,
     is_traced,
-    namespace,
-    to_device,
 )
 from jaxmdp._src.support.checks import (
     MOST_STEPS,
@@ -40,19 +33,12 @@ from jaxmdp._src.support.checks import (
     check_shape,
     has_failed,
     poison,
-    require,
 )
 from jaxmdp._src.support.derivatives import recomputed, with_derivative
 from jaxmdp._src.support.entry import entry_point
-from jaxmdp._src.support.snapshot import as_partial, has_primitive, snapshot
-from jaxmdp._src.support.staging import in_stages, is_eager
+from jaxmdp._src.support.snapshot import has_primitive, snapshot
 from jaxmdp._src.support.summary import result
 from jaxmdp._src.support.types import Input, PerAction, Scalar
-
-_MOVE_BY_DEFAULT = Partial(optimizers.move, None)
-_LONGEST_STAGE = 256
-_STAGE_WORK = 2**29
-"""The most steps times transitions in a stage, which keeps its padded records small."""
 
 
 @result(
@@ -121,7 +107,7 @@ def optimize_policy(
             `policy` gives one (S, A) table. The objective gets the occupancy of those steps, and
             the γ whose 1 / (1 − γ) is their total weight, so the default is the H-step return.
         params: where to begin. Without `policy` these are the logits, by default 0, or if
-            `projected` the probabilities, by default uniform.
+            `projected` the probabilities, by default uniform. A `Softmax` serves for either.
         policy: maps `params`, a pytree of floats or an Equinox module, to (S, A) logits or a
             `Softmax`, not to probabilities. The softmax is taken here, over the legal actions.
         start: an earlier result to go on from, given the same `optimizer` and `policy`.
@@ -156,45 +142,42 @@ def optimize_policy(
     check_no_dead_ends(mdp)
     _check_method(optimizer, natural, projected, policy, objective=objective, record=record)
     mdp, objective = in_default_float(mdp), objective or expected_return
-    params, assemble = _split_params(_first_params(params, start, policy, mdp, horizon, projected))
-    table = jax.ShapeDtypeStruct(mdp.kernel.shape, default_float())
-    logits_of = policy and snapshot(Partial(partial(_logits, assemble), as_partial(policy)), params)
+    params = params if start is None else _resumed_params(start, params)
+    params, combine = split_floats(
+        params if policy is not None else read_table(params, mdp, horizon, projected)
+    )
+    logits_of = policy and logits_function(policy, params, combine)
     logits = params if logits_of is None else jax.eval_shape(_call, logits_of, params)
     hint = "It gives the logits of every state at once: use jax.vmap over the states."
-    check_shape(logits, "policy(params)", *_policy_shapes(mdp, horizon), hint=hint)
+    check_shape(logits, "policy(params)", *policy_shapes(mdp.kernel.shape, horizon), hint=hint)
     # The default needs only the gradient's signs, which advantages give without underflow.
     is_natural = policy is None if optimizer is None else bool(natural)
     method = logits.shape, horizon, is_natural, bool(projected)
-    bound = taking_discount(objective, mdp, discount, table)
+    occupancy_type = jax.ShapeDtypeStruct(mdp.kernel.shape, default_float())
+    bound = taking_discount(objective, mdp, discount, occupancy_type)
     landscape = Landscape(mdp, discount, bound, logits_of, *method)
-    position, move = _first_position(optimizer, landscape, params, start)
+    position, move = optimizers.begin(optimizer, landscape, params, start and start.optimizer_state)
     probabilities = jax.ShapeDtypeStruct(logits.shape, default_float())
     ascent = Ascent(landscape, record and snapshot(record, probabilities), move)
 
-    position, trace = _ascend(ascent, position, steps)
-    final_policy, value, occupancy = _final_point(landscape, position.params)
+    position, trace = ascent.run(position, steps)
+    final_policy, value, occupancy = landscape.outcome_at(position.params)
     outcome = final_policy, position.params, occupancy, trace.records
     if is_traced(value):
         if steps and (optimizer is None or has_primitive(move, "sign")):
             outcome = _without_derivative(outcome, (landscape, params), mdp.terminal, final_policy)
         outcome, trace = poison((outcome, trace), ~jnp.isnan(value))
     elif has_failed(value):
-        raise _failure(
-            mdp, discount if horizon is None else read_gamma(0.5), objective, trace.history
-        )
+        # With a horizon the objective gets a γ below 1, and any such will do to explain it.
+        raise _failure(mdp, discount.given if horizon is None else 0.5, objective, trace.history)
     elif steps and optimizer is not None:
         first = float(np.asarray(trace.history)[0])
         if first > 0 and float(value) <= 1.0001 * first:
             optimizers.check_lower_bound(optimizer, params, -first)
     final_policy, params, occupancy, records = outcome
+    state = position.optimizer_state
     return Optimization(
-        final_policy,
-        assemble(params),
-        value,
-        occupancy,
-        trace.history,
-        records,
-        position.optimizer_state,
+        final_policy, combine(params), value, occupancy, trace.history, records, state
     )
 
 
@@ -216,144 +199,19 @@ def _check_method(
             raise TypeError(f"{name} must be a function, not {type(function).__name__}.{hint}")
 
 
-def _split_params(params: PyTree) -> tuple[PyTree, Callable[[PyTree], PyTree]]:
-    """The floats in `params`, and how to put back what else a network holds, such as functions."""
-    leaves, structure = jax.tree.flatten(params)
-    fixed = {i: x for i, x in enumerate(leaves) if callable(x) or isinstance(x, bool | str)}
-
-    def assemble(floats: PyTree) -> PyTree:
-        given = iter(jax.tree.leaves(floats))
-        merged = [fixed[i] if i in fixed else next(given) for i in range(len(leaves))]
-        return jax.tree.unflatten(structure, merged)
-
-    floats = jax.tree.unflatten(
-        structure, [None if i in fixed else x for i, x in enumerate(leaves)]
-    )
-    numbers = jax.tree.leaves(floats)
-    if not numbers or not all(jnp.issubdtype(jnp.result_type(x), jnp.floating) for x in numbers):
-        raise TypeError("A policy function needs params, a pytree of floats to begin from.")
-    return floats, assemble
-
-
-def _call(logits_of: Partial, params: PyTree) -> PerAction:
-    return logits_of(params)
-
-
-def _logits(assemble: Callable[[PyTree], PyTree], policy: Partial, floats: PyTree) -> PerAction:
-    logits = policy(assemble(floats))
-    return jnp.asarray(logits.logits if isinstance(logits, Softmax) else logits, float)
-
-
-def _first_params(params: PyTree, start: Optimization | None, policy: Any, *table: Any) -> PyTree:
-    if start is not None and not isinstance(start, Optimization):
+def _resumed_params(start: Optimization, params: PyTree) -> PyTree:
+    if not isinstance(start, Optimization):
         raise TypeError(
             f"start must be a result of optimize_policy, not {type(start).__name__}. "
             "To begin from given parameters, pass them as params."
         )
-    if start is not None and params is not None:
+    if params is not None:
         raise ValueError("Pass params to begin afresh or start to go on, but not both.")
-    params = params if start is None else start.params
-    return _read_table(params, *table) if policy is None else params
+    return start.params
 
 
-def _first_position(
-    optimizer: Optimizer,
-    landscape: Landscape,
-    params: PyTree,
-    start: Optimization | None,
-) -> tuple[Position, Partial]:
-    """Where the run begins, and the function that takes a step."""
-    if optimizer is None:
-        position, move = _begin_by_default(landscape, params), _MOVE_BY_DEFAULT
-    else:
-        position = optimizers.begin(optimizer, landscape, params)
-        is_plain = not (landscape.is_natural or landscape.is_projected)
-        if not is_plain and optimizers.holds(position.optimizer_state, optax.ScaleByLBFGSState):
-            raise ValueError(
-                "L-BFGS estimates curvature from true gradients and its own steps, so natural or "
-                "projected ones would lead it downhill. Leave out that option, or use optax.sgd."
-            )
-        move = optimizers.mover(optimizer, landscape, position)
-    if start is None:
-        return position, move
-    resumed = Position(position.params, start.optimizer_state)
-    if jax.tree.structure(resumed) != jax.tree.structure(position):  # type: ignore[operator]
-        raise ValueError(
-            "start was made by a different optimizer. Pass the same one again, or pass "
-            "params=start.params to change it."
-        )
-    return resumed, move
-
-
-@entry_point
-def _begin_by_default(landscape: Landscape, params: PyTree) -> Position:
-    return optimizers.begin(None, landscape, params)
-
-
-def _policy_shapes(mdp: MDP, horizon: int | None) -> list[tuple[int, ...]]:
-    return [mdp.kernel.shape, *([] if horizon is None else [(horizon, *mdp.kernel.shape)])]
-
-
-def _read_table(params: Input, mdp: MDP, horizon: int | None, projected: bool) -> PerAction:
-    shapes, given = _policy_shapes(mdp, horizon), params is not None
-    params = aligned(params, "params", mdp.labels, "SA", ".SA")
-    logits = as_floats(params, "params") if given else np.zeros(shapes[-1])
-    hint = f"Without a policy function, they are the {'probabilities' if projected else 'logits'}."
-    check_shape(logits, "params", *shapes, hint=hint)
-    if projected and not given:
-        return softmax_of(mdp, logits, horizon)
-    if projected:
-        problem = Problem.read(mdp, 0.0, logits, horizon)
-        return _as_probabilities(replace(problem, policy=logits))
-    xp = namespace(logits, mdp.parts.legal)
-    logits = xp.where(xp.broadcast_to(xp.asarray(mdp.parts.legal) > 0, logits.shape), logits, 0)
-    valid = require(
-        xp.isfinite(logits),
-        lambda *i: (
-            f"params is {logits[i]} for {mdp.labels.action(i[-1])} in {mdp.labels.state(i[-2])}. "
-            "A logit must be finite, or no gradient could move it."
-        ),
-        about=logits,
-    )
-    return to_device(poison(logits, valid))
-
-
-@entry_point
-def _as_probabilities(problem: Problem) -> PerAction:
-    problem = problem.prepare()
-    return problem.finish(problem.probabilities)
-
-
-def _ascend(ascent: Ascent, position: Position, steps: int) -> tuple[Position, Trace]:
-    for leaf in jax.tree.leaves(ascent.record and jax.eval_shape(Ascent.recorded, ascent)):
-        check_fits("The records", (steps, *leaf.shape), leaf.dtype.itemsize, "Record less.")
-    if not is_eager(ascent, position):
-        return ascent.run(position, steps)
-    work = ascent.landscape.mdp.kernel.size * (ascent.landscape.horizon or 1)
-    length = int(np.clip(_STAGE_WORK // work, 1, _LONGEST_STAGE))
-    traces: list[Trace] = []
-
-    def advance(carry: Carry, _: int, count: int) -> Carry:
-        carry, trace = ascent.advance(carry, length, count)
-        traces.append(jax.tree.map(lambda leaf: np.asarray(leaf)[:count].copy(), trace))
-        return carry
-
-    position, _ = in_stages(
-        advance,
-        ascent.first_carry(position),
-        description="optimize_policy",
-        total=steps,
-        most=length,
-        is_over=lambda _: has_failed(traces[-1].history),
-        status=lambda _: f"objective {traces[-1].history[-1]:.6g}",
-    )
-    return position, jax.device_put(jax.tree.map(lambda *parts: np.concatenate(parts), *traces))
-
-
-@entry_point
-def _final_point(landscape: Landscape, params: PyTree) -> tuple[PerAction, Scalar, PerAction]:
-    point = landscape.at(params)
-    return point.policy, point.value, point.occupancy
+def _call(logits_of: Partial, params: PyTree) -> PerAction:
+    return logits_of(params)
 
 
 @entry_point
@@ -373,12 +231,12 @@ def _without_derivative(
     )
 
 
-def _failure(mdp: MDP, discount: Discount, objective: Objective, history: Array) -> ValueError:
+def _failure(mdp: MDP, gamma: Input, objective: Objective, history: Array) -> ValueError:
     if not mdp.is_valid:
         return numerical_failure(mdp)
     # Given concrete arguments, an objective can say for itself what is wrong with it.
     uniform = np.full(mdp.kernel.shape, 1 / mdp.parts.rewards.size)
-    objective(mdp, np.float64(discount.given), jnp.asarray(uniform))
+    objective(mdp, np.float64(gamma), jnp.asarray(uniform))
     step = int(np.isnan(np.append(history, np.nan)).argmax())
     if step == 0:
         return ConvergenceError(

@@ -28,8 +28,8 @@ def value_and_slope(objective: Callable[[Array], Scalar], occupancy: Array) -> t
     return poison(value, jnp.isfinite(value) & jnp.isfinite(occupancy).all()), slope
 
 
-def centred(model: Model, policy: PerAction, action_values: PerAction) -> PerAction:
-    """The advantages, and 0 where the policy has no say."""
+def advantages_from(model: Model, policy: PerAction, action_values: PerAction) -> PerAction:
+    """Q − V, which is 0 for masked actions and in terminal states."""
     # Measured from the likeliest action, that action's own tiny advantage survives rounding.
     table = action_values - average(policy.argmax(axis=1), action_values)[:, None]
     table -= average(policy, table)[:, None]

@@ -15,7 +15,7 @@ from jaxmdp._src.model import Model
 from jaxmdp._src.model.policy import probabilities_of
 from jaxmdp._src.sampling.simulation import Transition, key_seed, stepper
 from jaxmdp._src.support import staging
-from jaxmdp._src.support.arrays import is_integer, is_traced, take
+from jaxmdp._src.support.arrays import is_integer, is_traced, take, to_host
 from jaxmdp._src.support.checks import ConvergenceError, has_failed
 from jaxmdp._src.support.types import (
     Count,
@@ -70,19 +70,13 @@ class Episodes:
 
     @classmethod
     def of(
-        cls,
-        key: Array,
-        problem: Problem,
-        evaluator: Problem,
-        count: int,
-        valid: Flag,
-        patience: Count | None,
+        cls, key: Array, problem: Problem, count: int, valid: Flag, patience: Count | None
     ) -> "Episodes":
-        model, policy, horizon = problem.model, evaluator.policy, problem.horizon
-        ends = model.terminal | evaluator.system.excluded if horizon is None else model.terminal
+        model, policy, horizon = problem.model, problem.policy, problem.horizon
+        ends = model.terminal | problem.system.excluded if horizon is None else model.terminal
         policy = policy if is_integer(policy) else probabilities_of(model, policy)
         patience = jnp.int32(_UNLIMITED) if patience is None else patience
-        arrays = key_seed(key), model, evaluator.discount, policy, ends, valid, patience
+        arrays = key_seed(key), model, problem.discount, policy, ends, valid, patience
         final_values = None if problem.final_values is None else problem.last_values
         return cls(*arrays, final_values, count, horizon, problem.is_timed)
 
@@ -147,15 +141,17 @@ def simulate(
 
 
 def work_of(patience: Count | None, *_: Any) -> float:
+    """For `entry_point`, which runs a call in stages if its work is large."""
     return math.inf if patience is None else 0
 
 
 def _least_length(problem: Problem) -> float:
     """A number of steps that the longest episode is likely to reach."""
-    complement = float(problem.discount.distance)
-    if (complement == 0 and problem.horizon is None) or np.asarray(
-        problem.model.parts.terminal
-    ).any():
+    complement, may_end = (
+        float(problem.discount.distance),
+        np.any(to_host(problem.model.parts.terminal)),
+    )
+    if may_end or (complement == 0 and problem.horizon is None):
         return 1
     if problem.horizon is not None:
         return problem.horizon

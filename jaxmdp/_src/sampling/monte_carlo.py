@@ -119,7 +119,10 @@ def monte_carlo(
 
 
 def _layout(num_states: int, episodes: int) -> tuple[tuple[int, int], tuple[int, int]]:
-    """The number and size of the blocks of start states, and of episodes. A task is one of each."""
+    """The number and size of the blocks of start states, and of the blocks of episodes.
+
+    A task runs one block of episodes from each state of one block of states.
+    """
     episode_blocks = even_parts(episodes, LANES)
     return even_parts(num_states, LANES // episode_blocks[1]), episode_blocks
 
@@ -138,14 +141,14 @@ class _Sample(NamedTuple):
 
 @entry_point(static_argnames=("episodes", "mesh"), work=work_of)
 def _monte_carlo(
-    patience: Count | None, key: Array, problem: Problem, episodes: int, mesh: Mesh | None
+    patience: Count | None, key: Array, given: Problem, episodes: int, mesh: Mesh | None
 ) -> tuple[Estimate, Flag]:
-    evaluator, num_states = problem.prepare(), problem.model.num_states
-    valid = evaluator.valid
+    problem, num_states = given.prepare(), given.model.num_states
+    valid = problem.valid
     is_endless = problem.horizon is None and problem.discount.near_one
     if is_endless:
-        valid &= evaluator.has_values
-    job = Episodes.of(key, problem, evaluator, episodes, valid, patience)
+        valid &= problem.has_values
+    job = Episodes.of(key, problem, episodes, valid, patience)
     (state_blocks, _), (episode_blocks, _) = _layout(num_states, episodes)
     tasks = jnp.arange(state_blocks * episode_blocks, dtype=jnp.int32)
     sample: _Sample = split_rows(partial(in_float64, _sample_returns), tasks, job, mesh)
@@ -159,13 +162,13 @@ def _monte_carlo(
     )
     valid &= sample.done.all() & jnp.isfinite(values).all()
     is_doomed = doomed.any(axis=0)
-    if is_endless and (ruined := evaluator.ruin[0]) is not None:
-        is_doomed |= ruined & evaluator.discount.is_one
+    if is_endless and (ruined := problem.ruin[0]) is not None:
+        is_doomed |= ruined & problem.discount.is_one
     values, std_errors = jnp.where(is_doomed, -jnp.inf, values), jnp.where(is_doomed, 0, std_errors)
     if is_traced(values):
-        exact = evaluator.values() if problem.horizon is None else finite_values(problem)
+        exact = problem.values() if problem.horizon is None else finite_values(given)
         values = with_derivative(values, exact)
-    bound = lax.stop_gradient(_truncation_bound(problem, evaluator, sample.steps.max()))
+    bound = lax.stop_gradient(_truncation_bound(problem, sample.steps.max()))
     estimate = Estimate(values, std_errors, bound, sample.steps.max())
     return poison(estimate, valid), job.gave_up(sample.steps, sample.done).any()
 
@@ -228,22 +231,22 @@ def _sample_returns(tasks: Int[Array, "tasks"], job: Episodes) -> _Sample:
     )[1]
 
 
-def _truncation_bound(problem: Problem, evaluator: Problem, steps: Count) -> Scalar:
-    model, discount = problem.model, evaluator.discount
+def _truncation_bound(problem: Problem, steps: Count) -> Scalar:
+    model, discount = problem.model, problem.discount
     if problem.is_timed or problem.final_values is not None:
         return jnp.zeros(())  # The problem itself ends at the horizon.
-    largest = max_norm(evaluator.rewards)
+    largest = max_norm(problem.rewards)
     steps = steps if problem.horizon is None else jnp.int32(problem.horizon)
     decay = jnp.where(steps > 0, jnp.exp(steps.astype(float) * jnp.log1p(-discount.complement)), 1)
     discounted = jnp.where(largest > 0, decay * largest / discount.complement, 0)
     if problem.horizon is None:
-        # Episodes that were stopped ran the longest. If γ^t is still large, every one had ended.
+        # Episodes are cut off only once γ^t is small. If it is not, they all ended by themselves.
         return jnp.where(discounted > 1.01 * TAIL * largest, 0, discounted)
     if not discount.near_one:
         return discounted
 
-    system, pays_for_ever = evaluator.system, evaluator.pays_for_ever.any()
-    rewards, chain = jnp.abs(evaluator.rewards), model.kernel.weighted(evaluator.policy)
+    system, pays_for_ever = problem.system, problem.pays_for_ever.any()
+    rewards, chain = jnp.abs(problem.rewards), model.kernel.weighted(problem.policy)
 
     def undiscounted() -> Scalar:
         """The expected total of |r| from the horizon on."""

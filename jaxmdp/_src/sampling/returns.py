@@ -218,13 +218,13 @@ def _returns(sequence: _Sequence, discount: Discount, lam: Scalar, valid: Any) -
     return poison(first, discount.is_valid), every
 
 
-def _scan(narrow: KeepDtype, discount: Discount, lam: Scalar) -> tuple[Array, Array | None]:
-    sequence: _Sequence = narrow.arrays
+def _scan(wrapped: KeepDtype, discount: Discount, lam: Scalar) -> tuple[Array, Array | None]:
+    sequence: _Sequence = wrapped.arrays
     common, rewards, next_values = discount.gamma, sequence.rewards, sequence.next_values
     has_ends = sequence.terminated is not None or sequence.truncated is not None
 
     def scaled(weight: Scalar, value: Array) -> Array:
-        """Padding that is not finite stays so, but it must not spoil the derivative in `weight`."""
+        """`weight * value`, whose derivative in `weight` ignores NaN or infinite padding."""
         if not has_ends:
             return weight * value
         is_finite = jnp.isfinite(value)

@@ -1,5 +1,6 @@
 """Sampling one episode."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import jax
@@ -11,7 +12,7 @@ from jaxmdp._src.model import Model
 from jaxmdp._src.sampling.simulation import (
     draw_states,
     key_seed,
-    playable,
+    legal_policy,
     read_key,
     seeded,
     stepper,
@@ -85,13 +86,13 @@ def rollout(
 
 @entry_point(work=lambda _, problem, *others: problem.horizon * staging.LEAST_STEP_WORK)
 def _rollout(key: Array, problem: Problem, initial: Array, valid: Array) -> Rollout:
-    evaluator, model = problem.prepare(), problem.model
-    policy = playable(model, evaluator.policy)
-    prepared = Problem(model, evaluator.discount, policy, problem.horizon, problem.is_timed)
-    path = in_float64(_sample, key_seed(key), prepared, initial)
+    problem, model = problem.prepare(), problem.model
+    path = in_float64(
+        _sample, key_seed(key), replace(problem, policy=legal_policy(problem)), initial
+    )
     # The path has no derivative, but what it is paid follows the model's expected rewards.
     rewards = with_derivative(path.rewards, model.parts.rewards[path.states, path.actions])
-    return poison(path._replace(rewards=rewards), evaluator.valid & valid)
+    return poison(path._replace(rewards=rewards), problem.valid & valid)
 
 
 def _sample(seed: UInt32[Array, "2"], problem: Problem, initial: Array) -> Rollout:

@@ -81,19 +81,19 @@ def sample_occupancy(
 
 @entry_point(static_argnames=("episodes", "normalize"), work=work_of)
 def _estimate(
-    patience: Count | None, key: Array, problem: Problem, episodes: int, normalize: bool
+    patience: Count | None, key: Array, given: Problem, episodes: int, normalize: bool
 ) -> tuple[PerAction, Flag]:
-    evaluator = problem.prepare()
-    valid, is_one = evaluator.valid, evaluator.discount.is_one
+    problem = given.prepare()
+    valid, is_one = problem.valid, problem.discount.is_one
     if problem.horizon is None:
-        valid &= ~is_one if normalize else evaluator.has_finite_visits(problem.model.initial > 0)
-    job = Episodes.of(key, problem, evaluator, episodes, valid, patience)
+        valid &= ~is_one if normalize else problem.has_finite_visits(problem.model.initial > 0)
+    job = Episodes.of(key, problem, episodes, valid, patience)
     visits, steps, done = in_float64(_count_visits, job)
     visits = (
         visits / visits.sum() if normalize else jnp.where((job.ends & is_one)[:, None], 0, visits)
     )
     if is_traced(visits):
-        visits = with_derivative(visits, exact_occupancy(problem, normalize))
+        visits = with_derivative(visits, exact_occupancy(given, normalize))
     return poison(visits, valid & done), job.gave_up(steps, done)
 
 

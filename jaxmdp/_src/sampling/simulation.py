@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax.lax import optimization_barrier
 from jaxtyping import Array, Float, Int, UInt32
 
+from jaxmdp._src.bellman.problem import Problem
 from jaxmdp._src.kernels.categorical import Categorical
 from jaxmdp._src.kernels.kernel import Sampler
 from jaxmdp._src.model import Model
@@ -81,7 +82,7 @@ def mover(
     if draws > num_states * num_actions:
         sample = model.kernel.sampler(parts.payoffs)
     expected = parts.given_rewards()
-    # What a state pays whichever transition is drawn, and 1 where that depends on the transition.
+    # Dead ends pay −inf and terminal states 0, whatever is drawn. A 1 marks the other states.
     resting = jnp.where(model.dead_ends, -jnp.inf, jnp.where(model.terminal, 0.0, 1.0))
     is_drawn = not is_integer(policy)
     choices = Categorical.of_rows(policy.reshape(-1, num_actions)) if is_drawn else None
@@ -104,8 +105,9 @@ def mover(
     return move
 
 
-def playable(model: Model, policy: Policy) -> Policy:
-    """A prepared policy that takes legal actions in terminal states too."""
+def legal_policy(problem: Problem) -> Policy:
+    """The policy of a prepared problem, made to take legal actions in terminal states too."""
+    model, policy = problem.model, problem.policy
     if not is_integer(policy):
         return probabilities_of(model, policy)
     return jnp.where(model.terminal, model.action_mask.argmax(axis=1).astype(jnp.int32), policy)

@@ -10,7 +10,14 @@ from jaxmdp._src.bellman.problem import Problem
 from jaxmdp._src.kernels.categorical import Categorical
 from jaxmdp._src.model import Model
 from jaxmdp._src.model.process import check_model
-from jaxmdp._src.sampling.simulation import key_seed, mover, playable, random_bits, read_key, seeded
+from jaxmdp._src.sampling.simulation import (
+    key_seed,
+    legal_policy,
+    mover,
+    random_bits,
+    read_key,
+    seeded,
+)
 from jaxmdp._src.support import staging
 from jaxmdp._src.support.arrays import take
 from jaxmdp._src.support.checks import MOST_STEPS, check_count, check_fits, poison
@@ -106,7 +113,7 @@ def _work(key: Array, problem: Problem, shape: tuple[int, ...]) -> int:
 @entry_point(static_argnums=2, work=_work)
 def _trajectories(key: Array, problem: Problem, shape: tuple[int, ...]) -> Trajectories:
     problem, model = problem.prepare(), problem.model
-    policy, (steps, count) = playable(model, problem.policy), (*shape, 1)[:2]
+    policy, (steps, count) = legal_policy(problem), (*shape, 1)[:2]
     run = in_float64(
         _sample, _Streams(key_seed(key), model, policy, problem.is_timed, steps, count)
     )

@@ -26,7 +26,7 @@ class MappingWatch:
     limit_file: Path = Path("/proc/sys/vm/max_map_count")
     next_check: float = 0.0
     immovable: int = 0
-    """What the last clearing left. Where others hold the mappings, clearing again is no use."""
+    """The mappings that the last clearing left. Other libraries hold those, so it cannot help."""
 
     def make_room(self) -> None:
         """Drop JAX's compiled programs if there are almost too many. They recompile on demand."""

@@ -174,7 +174,7 @@ def _copy_rule(order: int, equation: JaxprEqn, body: Jaxpr) -> tuple[dict[str, A
 
 
 class _RuleParams(dict):
-    """The parameters of a call of `body` whose derivative is a snapshot, or else an excuse."""
+    """The parameters of a call of `body` whose derivative is a snapshot, or an error's text."""
 
     def __init__(self, body: Jaxpr, rule: Partial | str, is_forward: bool) -> None:
         def call(*arguments: Array) -> list[Array]:
