@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from jaxmdp._src.support.arrays import as_floats, is_traced
-from jaxmdp._src.support.checks import require
+from jaxmdp._src.support.checks import check_entries
 from jaxmdp._src.support.extras import need
 from jaxmdp._src.support.types import Input
 
@@ -59,22 +59,11 @@ def read_numbers(data: Input, name: str, *, may_be_empty: bool = False) -> Float
     return numbers
 
 
-def read_finite(data: Input, name: str) -> Float[np.ndarray, "..."]:
+def read_finite(data: Input, name: str, *, or_minus_inf: bool = False) -> Float[np.ndarray, "..."]:
+    """−inf is the value of a state that cannot avoid a dead end."""
     numbers = read_numbers(data, name)
-    require(
-        np.isfinite(numbers),
-        lambda *index: (
-            f"{name}{list(index) if index else ''} is {numbers[index]}, which cannot be drawn. "
-            "If a transformed call returned it, repeat that call eagerly to see why."
-        ),
-    )
-    return numbers
-
-
-def read_values(data: Input, name: str) -> Float[np.ndarray, "..."]:
-    """Finite numbers, or −inf, which is the value of a state that cannot avoid a dead end."""
-    numbers = read_numbers(data, name)
-    read_finite(np.where(numbers == -np.inf, 0, numbers), name)
+    rule = "finite to be drawn. If a transformed call returned it, repeat that eagerly to see why"
+    check_entries(numbers, name, np.isfinite(numbers) | (numbers == -np.inf) & or_minus_inf, rule)
     return numbers
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxmdp._src.support.arrays import default_float
-from jaxmdp._src.support.checks import check_shape, require
+from jaxmdp._src.support.checks import check_shape, check_unit_interval, require
 from jaxmdp._src.support.types import Input
 from jaxmdp.plot.canvas import (
     GUIDE_COLOR,
@@ -76,8 +76,8 @@ def along_gamma(
             f"gamma, not {table.shape}. From a sweep of policies, pick one policy or one state."
         )
     changes = np.sort(read_numbers(breakpoints, "breakpoints", may_be_empty=True).ravel())
-    _check_discounts(gammas, "gammas")
-    _check_discounts(changes, "breakpoints")
+    check_unit_interval(gammas, "gammas")
+    check_unit_interval(changes, "breakpoints")
     order = np.argsort(gammas)
     curves = table.reshape(len(gammas), -1)[order].T
     names = read_names(labels, len(curves) if _read_band(band) is None else 1, "curve")
@@ -148,18 +148,17 @@ def optimization(
             curves = _gaps(curves, best, name, max(map(_rounding, (runs, best))))
         return curves.reshape(-1, curves.shape[-1])
 
+    groups: list[tuple[np.ndarray, list[Hashable] | None]]
     if isinstance(history, Mapping):
         if labels is not None or not history:
             raise ValueError("A dict of histories needs one entry or more, and takes no labels.")
         optima = optimum if isinstance(optimum, Mapping) else dict.fromkeys(history, optimum)
         if missing := [name for name in history if name not in optima]:
             raise ValueError(f"optimum has no entry for {missing[0]!r}.")
-        groups = {
-            key: read(runs, f"history[{key!r}]", optima[key]) for key, runs in history.items()
-        }
+        groups = [(read(history[key], f"history[{key!r}]", optima[key]), [key]) for key in history]
     else:
         runs = read(history, "history", optimum)
-        names = read_names(labels, len(runs) if band is None else 1, "run")
+        groups = [(runs, read_names(labels, len(runs) if band is None else 1, "run"))]
     if optimum is not None and not gap:
         optimum = read_finite(optimum, "optimum")
         check_shape(optimum, "optimum", (), hint="For an optimum of each run, pass gap=True.")
@@ -167,10 +166,7 @@ def optimization(
     ax = axes(ax)
     if gap:
         ax.set_yscale("log")
-    if isinstance(history, Mapping):
-        for name, group in groups.items():
-            _draw_family(ax, np.arange(group.shape[1]), group, [name], band)
-    else:
+    for runs, names in groups:
         _draw_family(ax, np.arange(runs.shape[1]), runs, names, band)
     if optimum is not None and not gap:
         ax.axhline(float(optimum), color=GUIDE_COLOR, linestyle="--", linewidth=1, label="optimum")
@@ -178,13 +174,6 @@ def optimization(
     name_ticks(ax.xaxis)
     show_legend(ax)
     return ax
-
-
-def _check_discounts(numbers: Float[np.ndarray, "N"], name: str) -> None:
-    require(
-        (numbers >= 0) & (numbers <= 1),
-        lambda i: f"{name} holds {numbers[i]}, but gamma must be between 0 and 1.",
-    )
 
 
 def _read_band(band: float | None) -> float | None:

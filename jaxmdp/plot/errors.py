@@ -17,9 +17,9 @@ from jaxmdp.plot.canvas import (
     check_concrete,
     name_ticks,
     plain,
+    read_finite,
     read_names,
     read_numbers,
-    read_values,
     show_legend,
     spread,
 )
@@ -118,10 +118,13 @@ def estimates(
         'value'
     """
     _check_result(estimate, Estimate, "monte_carlo")
-    means, errors = read_values(estimate.values, "values"), np.asarray(estimate.std_errors)
+    means, errors = (
+        read_finite(estimate.values, "values", or_minus_inf=True),
+        np.asarray(estimate.std_errors),
+    )
     names = read_names(labels, len(means), "state")
     if exact is not None:
-        exact = read_values(exact, "exact")
+        exact = read_finite(exact, "exact", or_minus_inf=True)
         check_shape(exact, "exact", means.shape)
 
     ax = axes(ax)

@@ -11,7 +11,7 @@ from jaxmdp._src.model.alignment import aligned
 from jaxmdp._src.model.policy import Softmax, read_policy
 from jaxmdp._src.model.process import check_model, in_default_float
 from jaxmdp._src.support.arrays import is_integer
-from jaxmdp._src.support.checks import check_shape, require
+from jaxmdp._src.support.checks import check_entries, check_shape
 from jaxmdp._src.support.types import Input
 from jaxmdp.plot.canvas import (
     Axes,
@@ -21,7 +21,6 @@ from jaxmdp.plot.canvas import (
     name_ticks,
     read_finite,
     read_numbers,
-    read_values,
 )
 from jaxmdp.plot.grid import Cells, Moves, Steps, find_cells, find_steps
 
@@ -75,7 +74,7 @@ def values(
         'column'
     """
     model = _read_model(model)
-    numbers = read_values(aligned(values, "values", model.labels, "S"), "values")
+    numbers = read_finite(aligned(values, "values", model.labels, "S"), "values", or_minus_inf=True)
     check_shape(numbers, "values", (model.num_states,), hint=_ONE_AT_A_TIME)
     grid = _Grid.read(model, find_cells(model, shape), policy, moves)
     return grid.draw(ax, numbers, "value", cmap="viridis")
@@ -120,10 +119,8 @@ def occupancy(
     model = _read_model(model)
     mass = read_finite(aligned(occupancy, "occupancy", model.labels, "S", "SA"), "occupancy")
     check_shape(mass, "occupancy", (model.num_states,), model.kernel.shape, hint=_ONE_AT_A_TIME)
-    require(
-        mass >= -1e-6 * mass.max(),  # Rounding may leave an unvisited state just below zero.
-        lambda *index: f"occupancy{list(index)} is {mass[index]}. It must not be negative.",
-    )
+    # Rounding may leave an unvisited state just below zero.
+    check_entries(mass, "occupancy", mass >= -1e-6 * mass.max(), "at least 0")
     table = np.maximum(mass, 0).reshape(model.num_states, -1)
     cells = find_cells(model, shape)
     if cells is None and policy is None:

@@ -86,7 +86,7 @@ def test_returns_take_a_gamma_and_a_lambda_for_each_step(either_float):
     good, bad = jax.vmap(returns)(np.stack([gammas, gammas - 0.1]))
     assert_allclose(good, exact[:0:-1], rtol=either_float)
     assert np.isnan(bad).all()
-    with pytest.raises(ValueError, match=r"gamma\[0\] must be between"):
+    with pytest.raises(ValueError, match=r"gamma\[0\] is -0.1. It must be between"):
         returns(gammas - 0.1)
 
 

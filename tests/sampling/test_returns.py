@@ -58,7 +58,7 @@ def test_flags_may_be_shared_by_a_batch():
         ({"truncated": [True, False]}, "next_values"),
         ({"lam": 0.5}, "next_values"),
         ({"lam": 2, "next_values": [0, 0]}, "lam"),
-        ({"terminated": [0.5, 0]}, "booleans"),
+        ({"terminated": [0.5, 0]}, "a boolean"),
         ({"terminated": [True]}, "shape"),
     ],
 )
@@ -93,3 +93,10 @@ def test_padding_does_not_cross_an_end(either_float):
     # 1 + γ (4 (1 − λ) + λ (2 + 8γ))
     value, slopes = jax.value_and_grad(first, (0, 1))(0.5, 0.25)
     np.testing.assert_allclose([value, *slopes], [3.25, 5.5, 1], rtol=either_float)
+
+
+def test_minus_infinity_is_refused_with_a_mend():
+    with pytest.raises(ValueError, match=r"rewards\[1\] is -inf.*large penalty"):
+        jm.returns([0, -np.inf], 0.5)
+    with pytest.raises(ValueError, match=r"-inf at state 0.*large penalty"):
+        jm.values(jm.MRP([[1.0]], [0]), 0.5, horizon=1, final_values=[-np.inf])

@@ -74,7 +74,7 @@ def test_a_rollout_follows_the_model_and_the_policy():
 def test_a_rollout_follows_a_policy_in_time():
     plan = np.tile([[2], [0], [1]], 5)
     assert jm.rollout(KEY, jm.MDP(P, R), plan, horizon=3).actions.tolist() == [2, 0, 1]
-    with pytest.raises(ValueError, match="start is state 5"):
+    with pytest.raises(ValueError, match="start is 5"):
         jm.rollout(KEY, jm.MDP(P, R), plan, horizon=3, start=5)
 
 

@@ -37,7 +37,6 @@ from jaxmdp._src.support.checks import (
     check_count,
     check_shape,
     has_failed,
-    mend_for,
     poison,
     require,
 )
@@ -305,7 +304,7 @@ def read_values(model: Model, values: Input, name: str, *, may_be_ruined: bool =
         (array if may_be_ruined else abs(array)) < np.inf,
         lambda s: (
             f"{name} must be finite, but it is {array[s]} at {model.labels.state(s)}."
-            + mend_for(array[s])
+            + " In place of -inf, give a large penalty, such as -1e9." * bool(array[s] == -np.inf)
         ),
         array,
     )

@@ -14,7 +14,7 @@ from jaxmdp._src.model import MDP, read_gamma
 from jaxmdp._src.model.alignment import aligned
 from jaxmdp._src.model.process import check_model, in_default_float
 from jaxmdp._src.support.arrays import as_floats, default_float, is_staged, is_traced, to_device
-from jaxmdp._src.support.checks import check_shape, require
+from jaxmdp._src.support.checks import check_entries, check_shape, require
 from jaxmdp._src.support.staging import progress_bar
 from jaxmdp._src.support.summary import result
 from jaxmdp._src.support.types import Input, PerAction, Scalar
@@ -117,10 +117,7 @@ def _read_constraints(
             "It must be finite. To forbid an action, mask it."
         ),
     )
-    require(
-        budgets > -np.inf,
-        lambda c: f"budgets[{c}] is {budgets[c]}. It must be a number, or inf for no limit.",
-    )
+    check_entries(budgets, "budgets", budgets > -np.inf, "a number, or inf for no limit")
     return costs, budgets
 
 

@@ -53,14 +53,7 @@ class MRP(Model):
         terminal_rewards: str | None = None,
         state_labels: Iterable[Hashable] | None = None,
     ) -> None:
-        self._build(
-            transitions=transitions,
-            rewards=rewards,
-            initial=initial,
-            terminal=terminal,
-            terminal_rewards=terminal_rewards,
-            state_labels=state_labels,
-        )
+        self._build(locals())
 
 
 class MDP(Model):
@@ -114,18 +107,7 @@ class MDP(Model):
         action_labels: Iterable[Hashable] | None = None,
         time_limit: int | None = None,
     ) -> None:
-        self._build(
-            transitions=transitions,
-            rewards=rewards,
-            initial=initial,
-            terminal=terminal,
-            terminal_rewards=terminal_rewards,
-            action_mask=action_mask,
-            action_axis=action_axis,
-            state_labels=state_labels,
-            action_labels=action_labels,
-            time_limit=time_limit,
-        )
+        self._build(locals())
 
     @classmethod
     def from_function(

@@ -1,7 +1,7 @@
 """What a model knows besides its numbers: names for states and actions, and a time limit."""
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from numbers import Integral
 from typing import Any
@@ -32,9 +32,6 @@ class Labels:
     def _hash(self) -> int:
         # Every jitted call hashes its model's labels, and there may be millions.
         return hash((self.states, self.actions, self.time_limit))
-
-    def __reduce__(self) -> tuple:
-        return Labels, tuple(getattr(self, field.name) for field in fields(self))
 
     def edited(self, shape: tuple[int, int], changes: Mapping[str, Any]) -> "Labels":
         """These labels for a model of `shape`, with any that a constructor's `changes` name."""

@@ -20,7 +20,14 @@ from jaxmdp._src.support.arrays import (
     namespace,
     sum_rows,
 )
-from jaxmdp._src.support.checks import check_shape, poison, read_flags, require
+from jaxmdp._src.support.checks import (
+    check_entries,
+    check_not_negative,
+    check_shape,
+    poison,
+    read_flags,
+    require,
+)
 from jaxmdp._src.support.derivatives import constant, with_derivative
 from jaxmdp._src.support.entry import entry_point
 from jaxmdp._src.support.probabilities import (
@@ -331,20 +338,9 @@ def policy_from_occupancy(occupancy: Input, *, action_mask: Input = None) -> Per
         np.ones(mass.shape, bool) if action_mask is None else action_mask, "action_mask"
     )
     check_shape(legal, "action_mask", mass.shape)
-    valid &= require(
-        (mass >= 0) & (mass < np.inf),
-        lambda s, a: (
-            f"occupancy is {mass[s, a]} at state {s}, action {a}. "
-            "It must be finite and not negative."
-        ),
-        mass,
-    )
-    valid &= require(
-        legal | (mass == 0),
-        lambda s, a: (
-            f"occupancy is {mass[s, a]} at state {s}, action {a}, which action_mask rules out."
-        ),
-        mass,
+    valid &= check_not_negative(mass, "occupancy")
+    valid &= check_entries(
+        mass, "occupancy", legal | (mass == 0), "0, as action_mask rules out that action"
     )
     valid &= require(
         legal.any(axis=1), lambda s: f"action_mask leaves no legal action in state {s}."

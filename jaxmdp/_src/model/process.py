@@ -15,7 +15,6 @@ from jaxmdp._src.model import listing
 from jaxmdp._src.model.editing import build, edit, read_action_axis
 from jaxmdp._src.model.labels import Labels
 from jaxmdp._src.model.parts import Parts
-from jaxmdp._src.model.states import read_distribution
 from jaxmdp._src.model.transitions import export_transitions
 from jaxmdp._src.support.arrays import (
     cast_floats,
@@ -53,7 +52,8 @@ class Model:
         vars(model).update(parts=parts, labels=labels)
         return model
 
-    def _build(self, **arguments: Input) -> None:
+    def _build(self, arguments: dict[str, Input]) -> None:
+        """Read the `arguments` of a constructor, which it passes as its `locals()`."""
         parts, labels = build(arguments, read_action_axis(arguments, self.has_actions))
         vars(self).update(parts=parts, labels=labels)
 
@@ -148,10 +148,6 @@ class Model:
             return self.parts.rewards.dtype == np.float32
         leaves = filter(is_float, jax.tree.leaves(to_host(self.kernel)))
         return any(is_subnormal(leaf).any() for leaf in leaves)
-
-    def read_start(self, start: Input, name: str) -> tuple[PerState, Any]:
-        """A state or a distribution as a distribution, and whether it is a valid one."""
-        return read_distribution(start, name, self.num_states, self.labels)
 
     def replace(self, **changes: Input) -> Self:
         """A copy with some of the constructor's arguments changed, and checked as they would be.

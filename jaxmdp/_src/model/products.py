@@ -5,13 +5,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Float
 
 from jaxmdp._src.model.alignment import aligned
 from jaxmdp._src.model.process import Model, check_model, in_default_float
 from jaxmdp._src.support.arrays import as_array, default_float, is_traced
-from jaxmdp._src.support.checks import mend_for, poison, require
+from jaxmdp._src.support.checks import check_finite, poison
 from jaxmdp._src.support.entry import entry_point
 from jaxmdp._src.support.types import Input
 
@@ -70,12 +69,7 @@ def _read(model: Model, data: Input, name: str, layout: str) -> Any:
         raise ValueError(f"{name} must have shape ({axes}, ...), not {array.shape}.")
     if not is_traced(array):
         # Whether 0 × inf is met, and gives NaN, would depend on the storage.
-        require(
-            np.isfinite(array),
-            lambda *i: (
-                f"{name} must be finite, but {name}{list(i)} is {array[i]}.{mend_for(array[i])}"
-            ),
-        )
+        check_finite(array, name)
     return array.astype(default_float())
 
 

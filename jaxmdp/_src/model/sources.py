@@ -20,7 +20,14 @@ from jaxmdp._src.support.arrays import (
     is_integer,
     namespace,
 )
-from jaxmdp._src.support.checks import check_count, check_fits, check_shape, require
+from jaxmdp._src.support.checks import (
+    check_count,
+    check_fits,
+    check_indices,
+    check_not_negative,
+    check_shape,
+    require,
+)
 from jaxmdp._src.support.entry import entry_point
 from jaxmdp._src.support.probabilities import keep_positive
 from jaxmdp._src.support.snapshot import snapshot
@@ -86,10 +93,7 @@ def read_pairs(
     states, actions = _indices(states, "states", num_pairs), _indices(actions, "actions", num_pairs)
     rewards = as_floats(rewards, "rewards")
     check_shape(rewards, "rewards", (num_pairs,), hint="Give one for each row of transitions.")
-    require(
-        states < num_states,
-        lambda i: f"states[{i}] is {states[i]}, but transitions has only {num_states} columns.",
-    )
+    check_indices(states, "states", num_states)
     shape = num_states, int(actions.max()) + 1
     check_fits("The rewards", shape, 8, "Number the actions from 0.")
     rows = states * shape[1] + actions
@@ -111,5 +115,5 @@ def _indices(data: Input, name: str, count: int) -> np.ndarray:
     if not is_integer(indices):
         raise TypeError(f"{name} must hold integers, not {indices.dtype}.")
     check_shape(indices, name, (count,), hint="Give one for each row of transitions.")
-    require(indices >= 0, lambda i: f"{name}[{i}] is {indices[i]}. It must not be negative.")
+    check_not_negative(indices, name)
     return np.asarray(indices, np.int64)

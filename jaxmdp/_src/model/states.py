@@ -19,7 +19,7 @@ from jaxmdp._src.support.arrays import (
     is_traced,
     namespace,
 )
-from jaxmdp._src.support.checks import check_shape, require
+from jaxmdp._src.support.checks import check_indices, check_shape, require
 from jaxmdp._src.support.derivatives import constant
 from jaxmdp._src.support.probabilities import clip_rounding, policy_tolerance
 from jaxmdp._src.support.types import Input
@@ -31,10 +31,8 @@ def read_distribution(data: Input, name: str, num_states: int, labels: Labels) -
         aligned(_start_by_index(data, name, num_states, labels), name, labels, "S"), name
     )
     if given.ndim == 0 and is_integer(given):
-        return (given == np.arange(num_states)).astype(default_float()), require(
-            (given >= 0) & (given < num_states),
-            lambda: f"{name} is state {given}, but states run from 0 to {num_states - 1}.",
-        )
+        start = (given == np.arange(num_states)).astype(default_float())
+        return start, check_indices(given, name, num_states)
     check_shape(given, name, (num_states,), hint="Give a distribution or an integer state.")
     start = clip_rounding(as_floats(given, name), num_states)
     total = constant(start.sum())
@@ -80,10 +78,7 @@ def read_terminal(terminal: Input, num_states: int, labels: Labels) -> tuple[Any
             f"not {given.dtype} of shape {given.shape}."
         )
     xp, indices = namespace(given), given.ravel().astype(int)
-    in_range = require(
-        (indices >= 0) & (indices < num_states),
-        lambda i: f"terminal lists state {indices[i]}, but states run from 0 to {num_states - 1}.",
-    )
+    in_range = check_indices(indices, "terminal", num_states)
     counts = xp.bincount(indices, **{"minlength" if xp is np else "length": num_states})
     distinct = require(
         counts <= 1,

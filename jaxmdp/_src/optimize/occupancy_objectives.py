@@ -16,7 +16,13 @@ from jaxmdp._src.model.alignment import aligned, axes_of, has_axes
 from jaxmdp._src.model.process import check_model
 from jaxmdp._src.optimize.entropy import x_log_x
 from jaxmdp._src.support.arrays import as_floats, is_traced, to_host
-from jaxmdp._src.support.checks import check_choice, check_shape, poison, require
+from jaxmdp._src.support.checks import (
+    check_choice,
+    check_not_negative,
+    check_shape,
+    poison,
+    require,
+)
 from jaxmdp._src.support.probabilities import rounding
 from jaxmdp._src.support.types import Input, PerAction, Scalar
 
@@ -201,7 +207,7 @@ def _read_occupancy(mdp: MDP, occupancy: Input) -> PerAction:
     check_no_dead_ends(mdp)
     mass = as_floats(aligned(occupancy, "occupancy", mdp.labels, "SA"), "occupancy")
     check_shape(mass, "occupancy", mdp.kernel.shape)
-    valid = _check_mass(mass, "occupancy") & mdp.is_valid & ~mdp.dead_ends.any()
+    valid = check_not_negative(mass, "occupancy") & mdp.is_valid & ~mdp.dead_ends.any()
     return poison(jnp.where(mdp.parts.playable(), jnp.asarray(mass, float), 0), valid)
 
 
@@ -216,17 +222,9 @@ def _comparable(mdp: MDP, occupancy: Input, target: Input) -> tuple[Float[Array,
     return mass, wanted * jnp.asarray(mdp.parts.playable(), float)
 
 
-def _check_mass(mass: Any, name: str) -> Any:
-    return require(
-        (mass >= 0) & (mass < np.inf),
-        lambda *i: f"{name}{list(i)} is {mass[i]}. It must be finite and not negative.",
-        about=mass,
-    )
-
-
 def _check_distribution(mass: Any, name: str) -> Any:
     mass = mass if is_traced(mass) else np.asarray(mass, float)
-    return _check_mass(mass, name) & require(
+    return check_not_negative(mass, name) & require(
         abs(mass.sum() - 1) <= max(rounding(mass.size), 1e-4),
         lambda: f"{name} sums to {mass.sum():.6g}, not 1. Divide it by its sum.",
         about=mass,

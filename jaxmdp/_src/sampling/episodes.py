@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -10,9 +11,6 @@ from jax import lax
 from jaxtyping import Array, Int, PyTree, UInt32
 
 from jaxmdp._src.bellman.problem import Problem
-from jaxmdp._src.linear import Discount
-from jaxmdp._src.model import Model
-from jaxmdp._src.model.policy import probabilities_of
 from jaxmdp._src.sampling.simulation import Transition, key_seed, stepper
 from jaxmdp._src.support import staging
 from jaxmdp._src.support.arrays import is_integer, is_traced, take, to_host
@@ -21,7 +19,6 @@ from jaxmdp._src.support.types import (
     Count,
     Flag,
     PerState,
-    Policy,
     Scalar,
     StateMask,
     pytree,
@@ -56,46 +53,39 @@ class Episodes:
     """Everything that sampling needs, as the argument of a float64 routine."""
 
     seed: UInt32[Array, "2"]
-    model: Model
-    discount: Discount
-    policy: Policy
+    problem: Problem
     ends: StateMask
-    valid: Flag
     patience: Count
     """The steps after which to give up, because the work is better done in stages."""
-    final_values: PerState | None
     count: int = static()
-    horizon: int | None = static()
-    is_timed: bool = static()
 
     @classmethod
     def of(
         cls, key: Array, problem: Problem, count: int, valid: Flag, patience: Count | None
     ) -> "Episodes":
-        model, policy, horizon = problem.model, problem.policy, problem.horizon
-        ends = model.terminal | problem.system.excluded if horizon is None else model.terminal
-        policy = policy if is_integer(policy) else probabilities_of(model, policy)
+        ends = problem.model.terminal
+        ends = ends | problem.system.excluded if problem.horizon is None else ends
         patience = jnp.int32(_UNLIMITED) if patience is None else patience
-        arrays = key_seed(key), model, problem.discount, policy, ends, valid, patience
-        final_values = None if problem.final_values is None else problem.last_values
-        return cls(*arrays, final_values, count, horizon, problem.is_timed)
+        policy = problem.policy if is_integer(problem.policy) else problem.probabilities
+        return cls(
+            key_seed(key), replace(problem, policy=policy, valid=valid), ends, patience, count
+        )
 
     def runner(self, tally: Tally) -> Callable[[Array, Array, PyTree], tuple[PyTree, Moment]]:
         """(key, start states, totals) -> the totals after every step, and the last moment."""
-        step, may_end = stepper(self.model, self.policy, self.is_timed), self.ends.any()
-        limit = jnp.minimum(
-            self.patience, _LONGEST_EPISODE if self.horizon is None else self.horizon
-        )
+        problem, step, may_end = self.problem, stepper(self.problem), self.ends.any()
+        longest = _LONGEST_EPISODE if problem.horizon is None else problem.horizon
+        limit = jnp.minimum(self.patience, longest)
 
         def unfinished(carry: tuple[PyTree, Moment]) -> Flag:
-            return self.valid & ~self.is_done(carry[1]) & (carry[1].time < limit)
+            return problem.valid & ~self.is_done(carry[1]) & (carry[1].time < limit)
 
         def advance(key: Array, carry: tuple[PyTree, Moment]) -> tuple[PyTree, Moment]:
             totals, now = carry
             transition = step(key, now.time, now.states)
             states = transition.next_states
             ended = lax.cond(may_end, lambda: take(self.ends, states).all(), lambda: may_end)
-            later = Moment(now.time + 1, now.weight * self.discount.gamma, states, ended)
+            later = Moment(now.time + 1, now.weight * problem.discount.gamma, states, ended)
             return tally(totals, now, transition), later
 
         loop = staging.while_loop(unfinished, advance, "episode")
@@ -107,9 +97,9 @@ class Episodes:
         return ~done & (steps >= self.patience)
 
     def is_done(self, now: Moment) -> Flag:
-        if self.horizon is not None:
-            return now.all_ended | (now.time >= self.horizon)
-        return now.all_ended | (now.weight <= TAIL * self.discount.complement)
+        if self.problem.horizon is not None:
+            return now.all_ended | (now.time >= self.problem.horizon)
+        return now.all_ended | (now.weight <= TAIL * self.problem.discount.complement)
 
 
 def round_lanes(count: int) -> int:

@@ -187,7 +187,7 @@ def _pool(
 
 
 def _sample_returns(tasks: Int[Array, "tasks"], job: Episodes) -> _Sample:
-    num_states = job.model.num_states
+    problem, num_states = job.problem, job.problem.model.num_states
     (state_blocks, block_states), (_, block_episodes) = _layout(num_states, job.count)
     lanes = block_states * block_episodes
     run = job.runner(lambda returns, now, step: returns + now.weight * step.rewards)
@@ -200,11 +200,11 @@ def _sample_returns(tasks: Int[Array, "tasks"], job: Episodes) -> _Sample:
         returns, last = run(
             jax.random.fold_in(seeded(job.seed), task), starts, jnp.zeros(len(starts))
         )
-        if job.final_values is not None:
-            returns += last.weight * take(job.final_values, last.states)
-        doomed = ~jnp.isfinite(returns) & job.model.dead_ends.any()
-        if job.horizon is None:  # The episodes may stop before a dead end has paid.
-            doomed |= take(job.model.dead_ends, last.states)
+        if problem.final_values is not None:
+            returns += last.weight * take(problem.last_values, last.states)
+        doomed = ~jnp.isfinite(returns) & problem.model.dead_ends.any()
+        if problem.horizon is None:  # The episodes may stop before a dead end has paid.
+            doomed |= take(problem.model.dead_ends, last.states)
         returns, doomed = (
             each[:lanes].reshape(block_states, block_episodes)
             for each in (jnp.where(doomed, 0, returns), doomed)

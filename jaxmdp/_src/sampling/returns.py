@@ -12,7 +12,15 @@ from jaxmdp._src.bellman.stopping import read_positive
 from jaxmdp._src.linear import Discount
 from jaxmdp._src.model import read_gamma
 from jaxmdp._src.support.arrays import as_array, as_floats, default_float, is_traced, namespace
-from jaxmdp._src.support.checks import check_shape, mend_for, poison, read_flags, require
+from jaxmdp._src.support.checks import (
+    check_finite,
+    check_not_negative,
+    check_shape,
+    check_unit_interval,
+    poison,
+    read_flags,
+    require,
+)
 from jaxmdp._src.support.entry import entry_point
 from jaxmdp._src.support.float64 import KeepDtype, with_float64_value
 from jaxmdp._src.support.types import Input, Scalar, pytree, static
@@ -116,11 +124,7 @@ def truncation_horizon(gamma: Input, max_reward: Input, tol: Input) -> Any:
     max_reward = as_floats(max_reward, "max_reward")
     check_shape(max_reward, "max_reward", ())
     gamma, complement = discount.given, discount.complement
-    valid = require(
-        (max_reward >= 0) & (max_reward < np.inf),
-        lambda: f"max_reward bounds |r|, so it must be finite and not negative, not {max_reward}.",
-        max_reward,
-    ) & require(
+    valid = check_not_negative(max_reward, "max_reward") & require(
         complement > 0,
         lambda: "At gamma = 1 no horizon bounds what is cut off. Use gamma < 1.",
         complement,
@@ -164,11 +168,7 @@ def _read_numbers(data: Input, name: str) -> Any:
 def _read_rates(data: Input, name: str, shape: tuple[int, ...]) -> tuple[Any, Any]:
     rates = as_floats(data, name)
     check_shape(rates, name, (), shape[:1], shape)
-    return rates, require(
-        (rates >= 0) & (rates <= 1),
-        lambda *i: f"{name}{list(i) or ''} must be between 0 and 1, not {rates[i]}.",
-        rates,
-    )
+    return rates, check_unit_interval(rates, name)
 
 
 def _read_steps(
@@ -200,13 +200,7 @@ def _verified(first: Array, result: Array, steps: dict[str, Any]) -> Array:
     if is_traced(first) or np.isfinite(np.asarray(first)).all():
         return result
     for name in ("rewards", "next_values"):
-        array = np.asarray(steps.get(name, 0))
-        require(
-            np.isfinite(array) | np.isfinite(np.asarray(first)),
-            lambda *i, name=name, array=array: (
-                f"{name} must be finite, but {name}{list(i)} is {array[i]}.{mend_for(array[i])}"
-            ),
-        )
+        check_finite(np.asarray(steps.get(name, 0)), name, unless=np.isfinite(np.asarray(first)))
     raise ValueError(f"The returns overflow {first.dtype}. Scale the rewards down.")
 
 

@@ -1,6 +1,5 @@
 """Sampling one episode."""
 
-from dataclasses import replace
 from typing import NamedTuple
 
 import jax
@@ -9,10 +8,11 @@ from jaxtyping import Array, Float, Int, UInt32
 
 from jaxmdp._src.bellman.problem import Problem
 from jaxmdp._src.model import Model
+from jaxmdp._src.model.states import read_distribution
 from jaxmdp._src.sampling.simulation import (
     draw_states,
+    for_sampling,
     key_seed,
-    legal_policy,
     read_key,
     seeded,
     stepper,
@@ -78,7 +78,9 @@ def rollout(
         [5.0, 0.0, 0.0]
     """
     problem = Problem.read(model, 0.0, policy, check_count(horizon, "horizon"))
-    initial, valid = (model.initial, True) if start is None else model.read_start(start, "start")
+    initial, valid = model.initial, True
+    if start is not None:
+        initial, valid = read_distribution(start, "start", model.num_states, model.labels)
     path = _rollout(read_key(key), problem, initial, valid)
     problem.verified(path.rewards)
     return path
@@ -86,10 +88,8 @@ def rollout(
 
 @entry_point(work=lambda _, problem, *others: problem.horizon * staging.LEAST_STEP_WORK)
 def _rollout(key: Array, problem: Problem, initial: Array, valid: Array) -> Rollout:
-    problem, model = problem.prepare(), problem.model
-    path = in_float64(
-        _sample, key_seed(key), replace(problem, policy=legal_policy(problem)), initial
-    )
+    problem, model = for_sampling(problem.prepare()), problem.model
+    path = in_float64(_sample, key_seed(key), problem, initial)
     # The path has no derivative, but what it is paid follows the model's expected rewards.
     rewards = with_derivative(path.rewards, model.parts.rewards[path.states, path.actions])
     return poison(path._replace(rewards=rewards), problem.valid & valid)
@@ -97,7 +97,7 @@ def _rollout(key: Array, problem: Problem, initial: Array, valid: Array) -> Roll
 
 def _sample(seed: UInt32[Array, "2"], problem: Problem, initial: Array) -> Rollout:
     start_key, key = jax.random.split(seeded(seed))
-    step = stepper(problem.model, problem.policy, problem.is_timed)
+    step = stepper(problem)
 
     def advance(states: Array, time: Array) -> tuple[Array, Rollout]:
         actions, rewards, next_states = step(key, time, states)

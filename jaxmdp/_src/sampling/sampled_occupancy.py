@@ -98,7 +98,7 @@ def _estimate(
 
 
 def _count_visits(job: Episodes) -> tuple[PerAction, Count, Flag]:
-    model, (blocks, size) = job.model, even_parts(job.count, LANES)
+    model, (blocks, size) = job.problem.model, even_parts(job.count, LANES)
     size = round_lanes(size)
 
     def tally(
@@ -132,8 +132,8 @@ def _count_visits(job: Episodes) -> tuple[PerAction, Count, Flag]:
 
 def _weight_left(job: Episodes, last: Moment) -> Scalar:
     """Episodes that have all ended stay put, for steps that need no simulating."""
-    discount = job.discount
-    steps = jnp.inf if job.horizon is None else (job.horizon - last.time).astype(float)
+    discount, horizon = job.problem.discount, job.problem.horizon
+    steps = jnp.inf if horizon is None else (horizon - last.time).astype(float)
     discounted = last.weight * (1 - discount.gamma**steps) / discount.complement
-    undiscounted = 0 if job.horizon is None else steps
+    undiscounted = 0 if horizon is None else steps
     return jnp.where(last.all_ended, jnp.where(discount.is_one, undiscounted, discounted), 0)

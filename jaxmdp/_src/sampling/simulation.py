@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -13,10 +14,8 @@ from jaxtyping import Array, Float, Int, UInt32
 from jaxmdp._src.bellman.problem import Problem
 from jaxmdp._src.kernels.categorical import Categorical
 from jaxmdp._src.kernels.kernel import Sampler
-from jaxmdp._src.model import Model
-from jaxmdp._src.model.policy import probabilities_of
 from jaxmdp._src.support.arrays import is_integer, take
-from jaxmdp._src.support.types import PerState, Policy
+from jaxmdp._src.support.types import PerState
 
 
 class Transition(NamedTuple):
@@ -57,11 +56,9 @@ def random_bits(key: Array, count: int) -> UInt32[Array, "N"]:
     return optimization_barrier(jnp.concatenate([words, words >> 32]).astype(jnp.uint32))[:count]
 
 
-def stepper(
-    model: Model, policy: Policy, is_timed: bool
-) -> Callable[[Array, Array, Array], Transition]:
+def stepper(problem: Problem) -> Callable[[Array, Array, Array], Transition]:
     """(key, time, states) -> one step of each episode."""
-    move = mover(model, policy, is_timed)
+    move = mover(problem)
 
     def step(key: Array, time: Array, states: Int[Array, "N"]) -> Transition:
         bits = (random_bits(jax.random.fold_in(key, 2 * time + i), len(states)) for i in (1, 0))
@@ -70,13 +67,12 @@ def stepper(
     return step
 
 
-def mover(
-    model: Model, policy: Policy, is_timed: bool, draws: float = math.inf
-) -> Callable[..., Transition]:
+def mover(problem: Problem, draws: float = math.inf) -> Callable[..., Transition]:
     """(bits for the actions, bits for the successors, time, states) -> one step of each episode.
 
     Tables for sampling are built only if there will be more `draws` than they have rows.
     """
+    model, policy = problem.model, problem.policy
     parts, (num_states, num_actions) = model.parts, model.kernel.shape
     sample: Sampler = jax.vmap(partial(model.kernel.draw, payoffs=parts.payoffs))
     if draws > num_states * num_actions:
@@ -88,7 +84,7 @@ def mover(
     choices = Categorical.of_rows(policy.reshape(-1, num_actions)) if is_drawn else None
 
     def move(choice_bits: Array, bits: Array, time: Array, states: Int[Array, "N"]) -> Transition:
-        rows = states + time * num_states if is_timed else states
+        rows = states + time * num_states if problem.is_timed else states
         if choices is not None:
             actions = choices.draw(choice_bits, rows)
         else:
@@ -105,9 +101,9 @@ def mover(
     return move
 
 
-def legal_policy(problem: Problem) -> Policy:
-    """The policy of a prepared problem, made to take legal actions in terminal states too."""
-    model, policy = problem.model, problem.policy
-    if not is_integer(policy):
-        return probabilities_of(model, policy)
-    return jnp.where(model.terminal, model.action_mask.argmax(axis=1).astype(jnp.int32), policy)
+def for_sampling(problem: Problem) -> Problem:
+    """A prepared problem whose policy takes legal actions in terminal states too."""
+    if not is_integer(problem.policy):
+        return replace(problem, policy=problem.probabilities)
+    first_legal = problem.model.action_mask.argmax(axis=1).astype(jnp.int32)
+    return replace(problem, policy=jnp.where(problem.model.terminal, first_legal, problem.policy))

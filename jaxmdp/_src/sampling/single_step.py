@@ -14,7 +14,7 @@ from jaxmdp._src.model.parts import Parts
 from jaxmdp._src.model.process import check_model, in_default_float
 from jaxmdp._src.sampling.simulation import read_key
 from jaxmdp._src.support.arrays import as_array, is_integer, is_traced
-from jaxmdp._src.support.checks import has_failed, poison, require
+from jaxmdp._src.support.checks import check_indices, has_failed, poison, require
 from jaxmdp._src.support.derivatives import with_derivative
 from jaxmdp._src.support.entry import entry_point
 from jaxmdp._src.support.summary import result
@@ -94,10 +94,7 @@ def _read_indices(data: Input, name: str, count: int) -> Any:
     if not is_integer(indices):
         raise TypeError(f"{name} must be an integer index, not {indices.dtype}.")
     if not is_traced(indices):
-        require(
-            (indices >= 0) & (indices < count),
-            lambda *i: f"{name} is {indices[i]}, but {name}s run from 0 to {count - 1}.",
-        )
+        check_indices(indices, name, count, name)
     return indices
 
 

@@ -11,8 +11,8 @@ from jaxmdp._src.kernels.categorical import Categorical
 from jaxmdp._src.model import Model
 from jaxmdp._src.model.process import check_model
 from jaxmdp._src.sampling.simulation import (
+    for_sampling,
     key_seed,
-    legal_policy,
     mover,
     random_bits,
     read_key,
@@ -25,7 +25,7 @@ from jaxmdp._src.support.derivatives import with_derivative
 from jaxmdp._src.support.entry import entry_point
 from jaxmdp._src.support.float64 import in_float64
 from jaxmdp._src.support.summary import result
-from jaxmdp._src.support.types import Input, Policy, pytree, static
+from jaxmdp._src.support.types import Input, pytree, static
 
 
 @result
@@ -99,9 +99,7 @@ def trajectories(
 @pytree
 class _Streams:
     seed: UInt32[Array, "2"]
-    model: Model
-    policy: Policy
-    is_timed: bool = static()
+    problem: Problem
     steps: int = static()
     count: int = static()
 
@@ -112,19 +110,16 @@ def _work(key: Array, problem: Problem, shape: tuple[int, ...]) -> int:
 
 @entry_point(static_argnums=2, work=_work)
 def _trajectories(key: Array, problem: Problem, shape: tuple[int, ...]) -> Trajectories:
-    problem, model = problem.prepare(), problem.model
-    policy, (steps, count) = legal_policy(problem), (*shape, 1)[:2]
-    run = in_float64(
-        _sample, _Streams(key_seed(key), model, policy, problem.is_timed, steps, count)
-    )
+    problem, model = for_sampling(problem.prepare()), problem.model
+    run = in_float64(_sample, _Streams(key_seed(key), problem, *(*shape, 1)[:2]))
     rewards = with_derivative(run.rewards, model.parts.rewards[run.states, run.actions])
     run = jax.tree.map(lambda field: field.reshape(shape), run._replace(rewards=rewards))
     return poison(run, problem.valid)
 
 
 def _sample(streams: _Streams) -> Trajectories:
-    model, steps, count = streams.model, streams.steps, streams.count
-    move = mover(model, streams.policy, streams.is_timed, steps * count)
+    model, steps, count = streams.problem.model, streams.steps, streams.count
+    move = mover(streams.problem, steps * count)
     starts = Categorical.of_rows(model.initial[None])
     terminal, zeros = model.terminal, jnp.zeros(count, jnp.int32)
     limit = min(model.time_limit or steps + 1, steps + 1)

@@ -107,19 +107,33 @@ def check_fits(what: str, shape: tuple[int, ...], itemsize: int, advice: str) ->
         )
 
 
+def check_entries(array: Any, name: str, holds: Any, rule: str) -> Any:
+    """`require` for each entry of an argument. The error is "name[i] is x. It must be `rule`."."""
+    return require(
+        holds, lambda *i: f"{name}{list(i) or ''} is {array[i]}. It must be {rule}.", array
+    )
+
+
+def check_finite(array: Any, name: str, unless: Any = False) -> Any:
+    rule = "finite. In place of -inf, give a large penalty, such as -1e9"
+    return check_entries(array, name, (abs(array) < np.inf) | unless, rule)
+
+
+def check_not_negative(array: Any, name: str) -> Any:
+    return check_entries(array, name, (array >= 0) & (array < np.inf), "finite and not negative")
+
+
+def check_unit_interval(array: Any, name: str) -> Any:
+    return check_entries(array, name, (array >= 0) & (array <= 1), "between 0 and 1")
+
+
+def check_indices(array: Any, name: str, count: int, kind: str = "state") -> Any:
+    rule = f"an index, and {kind}s run from 0 to {count - 1}"
+    return check_entries(array, name, (array >= 0) & (array < count), rule)
+
+
 def read_flags(flags: Input, name: str) -> tuple[Any, Any]:
     """Booleans, which may be written as 0 and 1, and whether they were."""
-    given = as_array(flags, name)
-    if given.dtype == bool:
+    if (given := as_array(flags, name)).dtype == bool:
         return given, True
-    return given != 0, require(
-        (given == 0) | (given == 1),
-        lambda *index: f"{name} must hold booleans, but {name}{list(index)} is {given[index]}.",
-    )
-
-
-def mend_for(number: float) -> str:
-    """What to add to a complaint that `number` is not finite."""
-    return (
-        " In place of -inf, give a large finite penalty, such as -1e9." if number == -np.inf else ""
-    )
+    return given != 0, check_entries(given, name, (given == 0) | (given == 1), "a boolean")
