@@ -7,12 +7,12 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PyTree
 
 from jaxmdp._src.bellman.stopping import Stopping
 from jaxmdp._src.linear import Discount, System, solve
 from jaxmdp._src.linear.accuracy import TOLERANCE
-from jaxmdp._src.support.batch import when
+from jaxmdp._src.support.float64 import rarely
 from jaxmdp._src.support.types import Flag, PerState, Scalar
 
 SAFETY = 1.01
@@ -27,16 +27,17 @@ def error_bound(
     size: Scalar,
     settled: Flag,
     rough: Scalar,
-    tight: Callable[[], Scalar],
+    tight: Callable[..., Scalar],
+    *arguments: PyTree,
 ) -> Scalar:
-    """The `rough` bound, or if that misses the target the `tight` one, which costs solves.
+    """The `rough` bound, or if that misses the target `tight(*arguments)`, which costs solves.
 
     Both are for the values before they are rounded. `size` is the largest of them.
     """
     bound, rounding = rough, stopping.epsilon * size + 2e-16 * size
     if stopping.may_need_tight_bound(discount):
         is_loose = settled & ~(SAFETY * rough + rounding <= stopping.target(size))
-        closer = when(is_loose, tight, rough)
+        closer = rarely(is_loose, tight, *arguments, otherwise=rough)
         bound = jnp.where(is_loose, jnp.fmin(rough, closer), rough)
     return SAFETY * bound + rounding
 

@@ -9,7 +9,7 @@ from jaxtyping import Array, Int
 from jaxmdp._src.kernels import Chain, Kernel
 from jaxmdp._src.kernels.graph import can_enter, fixed_point
 from jaxmdp._src.support.batch import when
-from jaxmdp._src.support.types import ActionMask, Count, Flag, StateMask
+from jaxmdp._src.support.types import ActionMask, Count, Flag, Policy, StateMask
 
 NEVER = 2**31 - 1
 
@@ -18,6 +18,14 @@ def can_reach(chain: Chain, targets: StateMask) -> StateMask:
     """The states from which the chain may visit `targets`, these included."""
     chain = lax.stop_gradient(chain)
     return fixed_point(lambda able: able | (chain.expect(able.astype(float)) > 0), targets)
+
+
+def ruin_under(
+    kernel: Kernel, policy: Policy, pits: StateMask, dead_ends: StateMask
+) -> tuple[StateMask, ActionMask]:
+    """The states from which `policy` may reach the `pits`, and the actions that risk them."""
+    doomed = can_reach(kernel.weighted(policy), pits)
+    return doomed, can_enter(kernel, doomed) | dead_ends[:, None]
 
 
 def if_any[T](states: StateMask | None, compute: Callable[[], T], otherwise: T) -> T:

@@ -12,10 +12,9 @@ from jax import lax
 from jaxtyping import Array
 
 from jaxmdp._src.bellman import undiscounted
-from jaxmdp._src.bellman.dead_ends import can_reach, has_survivor, if_any, minus_infinity
+from jaxmdp._src.bellman.dead_ends import has_survivor, minus_infinity, ruin_under
 from jaxmdp._src.bellman.operator import Bellman
 from jaxmdp._src.bellman.stopping import read_positive
-from jaxmdp._src.kernels.graph import can_enter
 from jaxmdp._src.linear import Discount, System, solve
 from jaxmdp._src.model import Model, read_gamma
 from jaxmdp._src.model.alignment import aligned
@@ -42,7 +41,7 @@ from jaxmdp._src.support.checks import (
 )
 from jaxmdp._src.support.derivatives import undifferentiable_at, with_derivative
 from jaxmdp._src.support.entry import entry_point
-from jaxmdp._src.support.float64 import in_float64
+from jaxmdp._src.support.float64 import in_float64, rarely
 from jaxmdp._src.support.staging import LEAST_STEP_WORK
 from jaxmdp._src.support.types import (
     ActionMask,
@@ -204,13 +203,9 @@ class Problem:
             pits = self.pays_for_ever if pits is None else pits | self.pays_for_ever
         if pits is None:
             return None, None
-        kernel, policy = lax.stop_gradient((self.model.kernel, self.policy))
-
-        def search() -> tuple[StateMask, ActionMask]:
-            doomed = can_reach(kernel.weighted(policy), pits)
-            return doomed, can_enter(kernel, doomed) | self.model.dead_ends[:, None]
-
-        return if_any(pits, search, (pits, jnp.zeros(kernel.shape, bool)))
+        kernel, safe = self.model.kernel, jnp.zeros(self.model.kernel.shape, bool)
+        arguments = kernel, self.policy, pits, self.model.dead_ends
+        return rarely(pits.any(), ruin_under, *arguments, otherwise=(pits, safe))
 
     @cached_property
     def unbounded(self) -> StateMask:

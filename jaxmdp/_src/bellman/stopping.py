@@ -48,8 +48,7 @@ class Stopping:
     """The float of the caller's inputs and results."""
     method: str = static(default="auto")
     is_final: bool = static(default=True)
-    """False for an eager attempt that compiles only the usual path, and is followed by a final one
-    if that was not enough."""
+    """False for an attempt that has only loose steps, and is followed by a final one at need."""
 
     @classmethod
     def read(cls, tol: Input, max_steps: Input, method: str = "auto") -> "Stopping":
@@ -80,11 +79,7 @@ class Stopping:
 
     def may_need_tight_bound(self, discount: Discount) -> bool:
         """Whether residual / (1 − γ) may miss the target. A better bound costs more solves."""
-        return (
-            self.dtype == np.float32
-            or discount.near_one
-            or (self.tol is not None and self.is_final)
-        )
+        return self.dtype == np.float32 or discount.near_one or self.tol is not None
 
     def verdict(self, bound: Scalar, settled: Flag, steps: Count) -> tuple[Flag, Flag]:
         """Whether the iteration converged, and whether its result may be returned at all."""

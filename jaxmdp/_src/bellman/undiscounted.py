@@ -19,7 +19,7 @@ from jaxmdp._src.kernels import Kernel
 from jaxmdp._src.kernels.graph import can_enter, can_move, fixed_point, reachable, recurrent_states
 from jaxmdp._src.linear import Discount, System
 from jaxmdp._src.support.batch import when
-from jaxmdp._src.support.float64 import in_float64
+from jaxmdp._src.support.float64 import in_float64, rarely
 from jaxmdp._src.support.types import (
     ActionMask,
     Actions,
@@ -28,6 +28,7 @@ from jaxmdp._src.support.types import (
     PerAction,
     PerState,
     Policy,
+    Scalar,
     StateMask,
 )
 
@@ -51,10 +52,19 @@ def only_at_one(discount: Discount, compute: Callable[[], PyTree], otherwise: Py
     return jax.tree.map(lambda new, old: jnp.where(discount.is_one, new, old), found, otherwise)
 
 
+def _if_one[T](
+    discount: Discount, function: Callable[..., T], *arguments: PyTree, otherwise: T
+) -> T:
+    """`at_one` for any float. A traced γ is seldom 1, so its search is compiled at need."""
+    if discount.is_traced:
+        return rarely(discount.is_one, function, *arguments, otherwise=otherwise)
+    return at_one(discount, lambda: in_float64(function, *arguments), otherwise)
+
+
 def system_of(kernel: Kernel, policy: Policy, discount: Discount) -> System:
     """I − γP for `policy`, which at γ = 1 is stopped at its recurrent states."""
     nowhere = jnp.zeros(kernel.shape[0], bool) if discount.near_one else None
-    recurrent = at_one(discount, lambda: in_float64(_recurrent_states, kernel, policy), nowhere)
+    recurrent = _if_one(discount, _recurrent_states, kernel, policy, otherwise=nowhere)
     return System(kernel, policy, discount, recurrent)
 
 
@@ -65,39 +75,42 @@ def _recurrent_states(kernel: Kernel, policy: Policy) -> StateMask:
 def upsetting_actions(system: System, rewards: PerAction) -> ActionMask:
     """The actions that would leave a recurrent state or be paid in it, and so make a total jump."""
     assert system.recurrent is not None
-    kernel, recurrent = lax.stop_gradient(system.kernel), system.recurrent
+    kernel, recurrent = system.kernel, system.recurrent
     none = jnp.zeros(kernel.shape, bool)
-    leaves = at_one(system.discount, lambda: can_enter(kernel, ~recurrent), none)
+    leaves = _if_one(system.discount, can_enter, kernel, ~recurrent, otherwise=none)
     return recurrent[:, None] & (leaves | (rewards != 0))
 
 
 def visited_for_ever(system: System, rewards: PerState, starts: StateMask) -> StateMask:
     """The recurrent states that `starts` lead to, except those that stay put and pay nothing."""
-    chain = lax.stop_gradient(system.kernel.weighted(system.policy))
+    none = jnp.zeros_like(starts)
+    return _if_one(system.discount, _visited_for_ever, system, rewards, starts, otherwise=none)
 
-    def search() -> StateMask:
-        suspects = system.excluded & (can_move(chain) | (rewards != 0))
-        return suspects & reachable(chain, starts & suspects.any())
 
-    return at_one(system.discount, search, jnp.zeros_like(starts))
+def _visited_for_ever(system: System, rewards: PerState, starts: StateMask) -> StateMask:
+    chain = system.kernel.weighted(system.policy)
+    suspects = system.excluded & (can_move(chain) | (rewards != 0))
+    return suspects & reachable(chain, starts & suspects.any())
 
 
 def not_falling(system: System, rewards: PerState, paid: StateMask) -> StateMask:
     """Some states of each class with a `paid` state, unless its mean reward is negative."""
-    rewards = lax.stop_gradient(rewards)
-    # A mean that rounding could have made negative is not.
-    rewards += 4 * jnp.finfo(rewards.dtype).eps * jnp.abs(rewards)
-    chain = lax.stop_gradient(system.kernel.weighted(system.policy))
     rising = paid & (rewards > 0)
+    if not system.discount.near_one:
+        return rising
+    epsilon = jnp.finfo(rewards.dtype).eps
+    return rarely(rising.any(), _not_falling, system, rewards, rising, epsilon, otherwise=rising)
 
-    def search() -> StateMask:
-        mixed = system.excluded & can_reach(chain, rising)
-        limit = jnp.where((mixed & (rewards < 0)).any(), _MOST_BACKUPS, 0)
-        return _gaining(
-            lambda h: jnp.where(mixed, rewards + chain.drift(h), 0), len(paid), 0, limit
-        )
 
-    return when(rising.any(), search, rising) if system.discount.near_one else rising
+def _not_falling(
+    system: System, rewards: PerState, rising: StateMask, epsilon: Scalar
+) -> StateMask:
+    # A mean that rounding could have made negative is not.
+    rewards += 4 * epsilon * jnp.abs(rewards)
+    chain = system.kernel.weighted(system.policy)
+    mixed = system.excluded & can_reach(chain, rising)
+    limit = jnp.where((mixed & (rewards < 0)).any(), _MOST_BACKUPS, 0)
+    return _gaining(lambda h: jnp.where(mixed, rewards + chain.drift(h), 0), len(mixed), 0, limit)
 
 
 def ending_policy(kernel: Kernel, rewards: PerAction, legal: ActionMask) -> Actions:

@@ -11,7 +11,7 @@ from jaxmdp._src.control.search_state import DONE, Search
 from jaxmdp._src.linear.accuracy import ROUNDING
 from jaxmdp._src.support.arrays import max_norm
 from jaxmdp._src.support.batch import any_in_batch
-from jaxmdp._src.support.types import ActionMask, PerAction, Scalar
+from jaxmdp._src.support.types import ActionMask, PerAction, Policy, Scalar
 
 _MIXING_STEPS = 1e3
 """Two states' errors are taken to differ by at most this many residuals, when judging ties."""
@@ -58,29 +58,31 @@ def optimal_actions(bellman: Bellman, end: Search, noise: PerAction) -> ActionMa
 def distance_to_optimum(
     bellman: Bellman, stopping: Stopping, end: Search, noise: PerAction
 ) -> Scalar:
-    discount, advantages, policy = bellman.discount, end.advantages, end.policy
-    size = max_norm(end.values)
+    discount, advantages, size = bellman.discount, end.advantages, max_norm(end.values)
     # An action that is further from the best than its noise cannot matter.
     low, high = bellman.best(advantages - noise), bellman.best(advantages + noise)
     rough = jnp.maximum(high, -low).max() / discount.complement
     rough = jnp.where(discount.is_one, jnp.inf, rough)
     if discount.near_one:
         rough = jnp.where(end.refining.is_clear, perturbation_bound(stopping, end.gross), rough)
+    arguments = bellman, end.policy, advantages, noise, stopping.epsilon * size
+    return error_bound(stopping, discount, size, end.phase == DONE, rough, _tight_bound, *arguments)
 
-    def tight() -> Scalar:
-        """V* is at least the policy's own values, and at most any vector that no backup raises."""
-        shortfall = bellman.earned(advantages, policy)
-        (error, doubt, lifetime), neglected = totals(
-            system_of(bellman.kernel, policy, discount),
-            shortfall,
-            average(policy, noise),
-            jnp.where(discount.is_one, jnp.ones_like(shortfall), 0),
-            rounding=stopping.epsilon * size,
-        )
-        above = error + 1.25 * doubt
-        excess = jnp.maximum(bellman.best(bellman.advantages(above, advantages + noise)).max(), 0)
-        # At γ = 1 nothing bounds every policy's lifetime, so the excess is charged for this one's.
-        steps = jnp.where(discount.is_one, 1 + lifetime.max(), 1 / discount.complement)
-        return (jnp.abs(error) + 1.25 * doubt).max() + 2.25 * neglected + excess * steps
 
-    return error_bound(stopping, discount, size, end.phase == DONE, rough, tight)
+def _tight_bound(
+    bellman: Bellman, policy: Policy, advantages: PerAction, noise: PerAction, rounding: Scalar
+) -> Scalar:
+    """V* is at least the policy's own values, and at most any vector that no backup raises."""
+    discount, shortfall = bellman.discount, bellman.earned(advantages, policy)
+    (error, doubt, lifetime), neglected = totals(
+        system_of(bellman.kernel, policy, discount),
+        shortfall,
+        average(policy, noise),
+        jnp.where(discount.is_one, jnp.ones_like(shortfall), 0),
+        rounding=rounding,
+    )
+    above = error + 1.25 * doubt
+    excess = jnp.maximum(bellman.best(bellman.advantages(above, advantages + noise)).max(), 0)
+    # At γ = 1 nothing bounds every policy's lifetime, so the excess is charged for this one's.
+    steps = jnp.where(discount.is_one, 1 + lifetime.max(), 1 / discount.complement)
+    return (jnp.abs(error) + 1.25 * doubt).max() + 2.25 * neglected + excess * steps

@@ -1,8 +1,10 @@
 """One stage of the search for V*, with the states worth −inf set aside. It runs in float64."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -47,7 +49,7 @@ class Checkpoint(NamedTuple):
 class Status(NamedTuple):
     """Where a search stands, and why it failed if it did."""
 
-    checkpoint: Checkpoint | None
+    checkpoint: Checkpoint
     steps: Count
     bound: Scalar
     endless_state: Count
@@ -85,14 +87,43 @@ def discounted_policy(bellman: Bellman) -> Policy:
     return search(bellman, stopping, start, jnp.int32(step_limit(stopping, len(actions)))).policy
 
 
+def loose_optimum(
+    whole: Bellman,
+    dead_ends: StateMask | None,
+    stopping: Stopping,
+    start: Checkpoint | None,
+    budget: Count | None,
+) -> tuple[Optimum, Flag]:
+    """`find_optimum` by loose steps alone, and whether they were enough. Most often they are."""
+    discount, is_unusual = whole.discount, whole.discount.is_near_one
+    if dead_ends is not None:
+        is_unusual |= dead_ends.any()
+    if start is not None:
+        is_unusual |= ~start.is_loose
+    usual, quick = replace(whole, discount=discount.below_one()), replace(stopping, is_final=False)
+    found = find_optimum(usual, None, quick, start, budget, is_idle=is_unusual)
+    status = found.status
+    has_paused = status.checkpoint.is_loose & ~status.is_over
+    if discount.near_one or dead_ends is not None:
+        found = found._replace(safe=whole.legal)
+    if start is not None:
+        checkpoint = jax.tree.map(partial(jnp.where, is_unusual), start, status.checkpoint)
+        found = found._replace(status=status._replace(checkpoint=checkpoint))
+    return found, ~is_unusual & (found.is_usable | has_paused)
+
+
 def find_optimum(
     whole: Bellman,
     dead_ends: StateMask | None,
     stopping: Stopping,
     start: Checkpoint | None,
     budget: Count | None,
+    so_far: Optimum | None = None,
+    *,
+    is_idle: Flag | bool = False,
 ) -> Optimum:
-    """Search from `start`, for at most `budget` steps."""
+    """Search for at most `budget` steps, from where `loose_optimum` got to, or else `start`."""
+    start = start if so_far is None else so_far.status.checkpoint
     whole = whole.normalized() if stopping.dtype == np.float32 else whole
     kernel, discount = whole.kernel, whole.discount
     alive = whole.legal
@@ -122,7 +153,12 @@ def find_optimum(
     until = (
         limit if budget is None else steps + jnp.minimum(limit - steps, budget.astype(jnp.int32))
     )
-    end = search(bellman, stopping, begin(bellman, values, policy, is_loose, steps), until)
+    end = search(
+        bellman,
+        stopping,
+        begin(bellman, values, policy, is_loose, steps),
+        jnp.where(is_idle, 0, until),
+    )
 
     noise, settled = advantage_noise(bellman, stopping, end), end.phase == DONE
     optimal = optimal_actions(bellman, end, noise)

@@ -20,7 +20,7 @@ from jaxmdp._src.bellman.stopping import Stopping
 from jaxmdp._src.control import search_tuning as tuning
 from jaxmdp._src.control.implicit import differentiable
 from jaxmdp._src.control.induction import backward_induction
-from jaxmdp._src.control.optimum import Checkpoint, Status, find_optimum, step_limit
+from jaxmdp._src.control.optimum import Checkpoint, Status, find_optimum, loose_optimum, step_limit
 from jaxmdp._src.control.solution import Solution, tables_of
 from jaxmdp._src.model import MDP
 from jaxmdp._src.model.policy import even_over
@@ -35,7 +35,7 @@ from jaxmdp._src.support.checks import (
 )
 from jaxmdp._src.support.derivatives import undifferentiable_at
 from jaxmdp._src.support.entry import entry_point
-from jaxmdp._src.support.float64 import in_float64
+from jaxmdp._src.support.float64 import in_float64, usually
 from jaxmdp._src.support.staging import in_stages, is_eager
 from jaxmdp._src.support.subnormal import at_least_subnormal
 from jaxmdp._src.support.types import Count, Input
@@ -136,29 +136,19 @@ def _solve_in_stages(problem: Problem, stopping: Stopping) -> tuple[Solution, St
     work = max(kernel.size, 2**10)
     work *= 1 if stopping.method == "value_iteration" else tuning.BACKUPS_PER_STEP
     budget = max(4, tuning.STAGE_WORK // work)
-
-    def go_on(stopping: Stopping, start: Any) -> tuple[Solution, Status]:
-        def advance(state: Any, _: int, count: int) -> Any:
-            return _solve(problem, stopping, state[1].checkpoint if state else start, count)
-
-        return in_stages(
-            advance,
-            cast(Any, ()),
-            description="solve",
-            first=budget,
-            most=budget,
-            is_over=lambda state: state[1].is_over,
-            status=lambda state: f"error bound {float(state[1].bound):.2g}",
-        )
-
     first = Checkpoint.first(kernel.shape, stopping, problem.temperature is not None)
-    if problem.discount.near_one:
-        return go_on(stopping, first)
-    solution, status = go_on(replace(stopping, is_final=False), first)
-    return (
-        go_on(stopping, status.checkpoint)
-        if has_failed(solution.error_bound)
-        else (solution, status)
+
+    def advance(state: Any, _: int, count: int) -> Any:
+        return _solve(problem, stopping, state[1].checkpoint if state else first, count)
+
+    return in_stages(
+        advance,
+        cast(Any, ()),
+        description="solve",
+        first=budget,
+        most=budget,
+        is_over=lambda state: state[1].is_over,
+        status=lambda state: f"error bound {float(state[1].bound):.2g}",
     )
 
 
@@ -173,9 +163,11 @@ def _solve(
         tables = jax.vmap(partial(tables_of, bellman))(*optimum[:6])
     else:
         arguments = bellman, problem.dead_ends, stopping, start, budget
-        optimum = in_float64(
-            find_optimum, *arguments, chunk=tuning.searches_together(bellman.kernel)
-        )
+        chunk = tuning.searches_together(bellman.kernel)
+        if bellman.discount.near_one and not bellman.discount.is_traced:
+            optimum = in_float64(find_optimum, *arguments, chunk=chunk)
+        else:
+            optimum = usually(loose_optimum, find_optimum, *arguments, chunk=chunk)
         found = differentiable(optimum[:3], optimum.policy, bellman.confined(optimum.safe))
         found = jax.tree.map(partial(undifferentiable_at, ~optimum.converged), found)
         optimum = optimum._replace(values=found[0], action_values=found[1], advantages=found[2])

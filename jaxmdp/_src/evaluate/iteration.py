@@ -126,26 +126,27 @@ def iterate(
     size, chunk = max_norm(end.values), max(1, CACHE_ENTRIES // system.kernel.size)
     residual, noise = in_float64(_residual, equation, sizes, end.values, stopping, chunk=chunk)
 
-    def tight() -> Scalar:
-        """The error is the discounted total of the residual, give or take that of its rounding."""
-        amounts = (residual, noise, sizes * discount.is_near_one)[
-            : 2 + (is_solved and discount.near_one)
-        ]
-        found, neglected = totals(
-            system, *amounts, rounding=stopping.epsilon * size, factors=factors
-        )
-        bound = (jnp.abs(found[0]) + found[1]).max() + 2 * neglected
-        if len(found) == 2:
-            return bound
-        return jnp.fmin(
-            bound, jnp.where(discount.is_near_one, perturbation_bound(stopping, found[2]), bound)
-        )
-
     rough = (jnp.abs(residual) + noise).max() * lifetime
-    bound = error_bound(stopping, discount, size, end.settled, rough, tight)
+    arguments = system, stopping, (residual, noise, sizes), stopping.epsilon * size, factors
+    bound = error_bound(stopping, discount, size, end.settled, rough, _tight_bound, *arguments)
     converged, usable = stopping.verdict(bound, end.settled, end.steps)
     usable &= may_start & (~end.settled | is_proven(bound, discount, end.values, bellman.rewards))
     return end.values, bound, converged, end.steps, end.history, usable
+
+
+def _tight_bound(
+    system: System, stopping: Stopping, amounts: tuple, rounding: Scalar, factors: Any
+) -> Scalar:
+    """The error is the discounted total of the residual, give or take that of its rounding."""
+    (residual, noise, sizes), discount = amounts, system.discount
+    needs_gross = stopping.method in ("auto", "direct") and discount.near_one
+    amounts = (residual, noise, sizes * discount.is_near_one)[: 2 + needs_gross]
+    found, neglected = totals(system, *amounts, rounding=rounding, factors=factors)
+    bound = (jnp.abs(found[0]) + found[1]).max() + 2 * neglected
+    if not needs_gross:
+        return bound
+    stable = jnp.where(discount.is_near_one, perturbation_bound(stopping, found[2]), bound)
+    return jnp.fmin(bound, stable)
 
 
 def _residual(

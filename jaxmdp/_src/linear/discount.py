@@ -1,5 +1,6 @@
 """The discount factor, held so that float32 loses none of its digits."""
 
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -24,6 +25,8 @@ class Discount:
     """False when 1 − γ is known to be at least `NEAR_ONE`, which spares compiling for γ = 1."""
     remainder: Scalar | None = None
     """What float32 still loses of γ. A reward 70 steps away would magnify it 70 times."""
+    is_traced: bool = static(default=False)
+    """Whether `near_one` is true only because γ is not known."""
 
     @classmethod
     def of(cls, gamma: Any) -> "Discount":
@@ -32,9 +35,9 @@ class Discount:
         is_near = 1 - gamma < NEAR_ONE if is_concrete else True
         near_one = is_near if isinstance(is_near, bool) else bool(np.any(is_near))
         if default_float() == np.float64:
-            return cls(gamma, 1 - gamma, near_one)
+            return cls(gamma, 1 - gamma, near_one, None, not is_concrete)
         if not is_concrete:
-            return cls(gamma, 1 - gamma, near_one, jnp.zeros(gamma.shape))
+            return cls(gamma, 1 - gamma, near_one, jnp.zeros(gamma.shape), True)
         from_zero = np.float64(gamma) - np.float32(gamma)
         from_one = np.float32(1 - gamma) - np.float64(1 - gamma)
         remainder: Any = np.float32(np.where(gamma > 0.5, from_one, from_zero))
@@ -67,8 +70,12 @@ class Discount:
     def is_valid(self) -> Flag:
         return jnp.asarray((self.given >= 0) & (self.distance >= 0))
 
+    def below_one(self) -> "Discount":
+        """The same, for code that is run only if γ is not near 1."""
+        return replace(self, near_one=False, is_traced=False)
+
     def checked(self) -> "Discount":
         """This discount as arrays of the default float, and NaN if γ is outside [0, 1]."""
         pair = jnp.asarray(self.given, float), jnp.asarray(self.distance, float)
         given, distance = poison(pair, self.is_valid)
-        return Discount(given, distance, self.near_one, self.remainder)
+        return replace(self, given=given, distance=distance)

@@ -1,7 +1,8 @@
 """Finding a batch's plan, and carrying it out."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -11,15 +12,32 @@ from jaxtyping import Array, Int
 from jaxmdp._src.linear import tuning
 from jaxmdp._src.linear.factors import Factors, factoring_chunk
 from jaxmdp._src.linear.group import Attempt, Group, Options, Solver
-from jaxmdp._src.linear.plan import Plan, Traits, plan
+from jaxmdp._src.linear.plan import ITERATIVE, Plan, Traits, plan
 from jaxmdp._src.support.arrays import is_integer
 from jaxmdp._src.support.batch import Batch, map_chunks
+from jaxmdp._src.support.platform import DEFERRED, Platform, deferred
 from jaxmdp._src.support.types import Count
 
 
-def solve_batch(batch: Batch, options: Options, on_cpu: bool, may_call_host: bool) -> Attempt:
+def solve_batch(batch: Batch, options: Options, platform: Platform) -> Attempt:
     """Solve a batch of `Task`s. A member that no solver certifies is NaN."""
-    system, factors = batch.tree.system, batch.tree.factors
+    system = batch.tree.system
+    if not (platform.may_defer and system.discount.is_traced):
+        return _solve_by_plan(batch, options, platform)
+    usual = replace(system, discount=system.discount.below_one(), recurrent=None, exits=None)
+    usual_batch = replace(batch, tree=batch.tree._replace(system=usual))
+    blank = Attempt(jnp.zeros(system.kernel.shape[0]), jnp.bool_(False))
+    blank = blank._replace(factors=options.keeps and options.keeps.blank(len(blank.solutions)))
+    like = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, batch.sizes + leaf.shape), blank)
+    return lax.cond(
+        system.discount.is_near_one.any(),
+        lambda: deferred(_solve_by_plan, like, batch, options, DEFERRED),
+        lambda: _solve_by_plan(usual_batch, options, platform),
+    )
+
+
+def _solve_by_plan(batch: Batch, options: Options, platform: Platform) -> Attempt:
+    system, factors, on_cpu = batch.tree.system, batch.tree.factors, platform.on_cpu
     every_axis = set(range(len(batch.sizes)))
     chain_axes = batch.axes_of((system.kernel, system.policy, system.recurrent))
     gamma_axes = batch.axes_of(system.discount) - chain_axes
@@ -42,7 +60,7 @@ def solve_batch(batch: Batch, options: Options, on_cpu: bool, may_call_host: boo
             shares_kernel=not batch.axes_of(system.kernel),
             rhs_follows_gamma=bool(batch.axes_of(batch.tree.rhs) & gamma_axes),
             on_cpu=on_cpu,
-            may_call_host=may_call_host,
+            may_call_host=platform.may_call_host,
         )
     )
 
@@ -55,65 +73,80 @@ def solve_batch(batch: Batch, options: Options, on_cpu: bool, may_call_host: boo
             group = Group(tasks, replace(options, keeps=None), on_cpu)
         if chosen.grouped_by != "batch" or (len(tasks) == 1 and chosen.apart):
             group = group.sharing_chain()
-        return _with_factors(_follow(chosen, group), options)
+        first, rest = chosen.split()
+        if platform.may_defer and rest.names:
+            quick = _follow(first, group)
+            found = _unless_certified(partial(deferred, _follow, quick, rest, group), quick)
+        else:
+            found = _follow(chosen, group)
+        solutions = jnp.where(found.certified[:, None], found.solutions, jnp.nan)
+        return _with_factors(found._replace(solutions=solutions), options)
 
     # `solver_plans` reads this name, and a profiler shows it.
     with jax.named_scope(f"plan:{','.join(chosen.names)}"):
         return batch.map_groups(solve_group, axes[chosen.grouped_by])
 
 
-def _follow(chosen: Plan, group: Group) -> Attempt:
-    if not chosen.apart:
-        return _settled(_in_turn(chosen.together, group, group.no_attempt()))
+def _follow(chosen: Plan, group: Group, so_far: Attempt | None = None) -> Attempt:
+    for solver in chosen.together:
+        so_far = _first(solver, group) if so_far is None else _next(solver, group, so_far)
+    if chosen.apart:
+        so_far = _one_by_one(chosen.apart, group, so_far)
+    assert so_far is not None
+    return so_far
+
+
+def _first(solver: Solver, group: Group) -> Attempt:
+    nothing = _with_factors(group.no_attempt(), group.options)
+
+    def attempt() -> Attempt:
+        return _with_factors(solver(group, nothing), group.options)
+
+    known = group.tasks.tree.factors
+    if known is None or solver not in ITERATIVE:
+        return attempt()
+    # Members were factored only because the same attempt failed on them.
+    return lax.cond(known.is_set.all(), lambda: nothing, attempt)
+
+
+def _next(solver: Solver, group: Group, so_far: Attempt) -> Attempt:
+    def improve(old: Attempt) -> Attempt:
+        new = solver(group, old)
+        solutions = jnp.where(old.certified[:, None], old.solutions, new.solutions)
+        factors = new.factors if type(new.factors) is group.options.keeps else old.factors
+        return Attempt(solutions, old.certified | new.certified, factors)
+
+    return _unless_certified(improve, so_far)
+
+
+def _unless_certified(improve: Callable[[Attempt], Attempt], so_far: Attempt) -> Attempt:
+    return lax.cond(so_far.certified.all(), lambda old: old, improve, so_far)
+
+
+def _one_by_one(solvers: tuple[Solver, ...], group: Group, so_far: Attempt | None) -> Attempt:
+    """Solve the members that are left in small chunks, so that none slows the others."""
     chunk = min(_apart_chunk(group), group.count)
 
-    def solve_apart(members: Int[Array, "chunk"], so_far: Attempt) -> Attempt:
+    def solve(members: Int[Array, "chunk"], so_far: Attempt) -> Attempt:
         few = replace(group, members=members)
         few = few.sharing_chain() if chunk == 1 and few.chain is None else few
         start = Attempt(so_far.solutions[members], jnp.zeros(len(members), bool))
-        return _settled(_in_turn(chosen.apart, few, start))
+        return _follow(Plan(solvers[1:]), few, _with_factors(solvers[0](few, start), few.options))
 
-    if not chosen.together:
-        return map_chunks(
-            lambda members: solve_apart(members, group.no_attempt()), group.count, chunk
-        )
-
-    def attempt_together() -> Attempt:
-        return _in_turn(chosen.together, group, group.no_attempt())
-
-    if (known := group.tasks.tree.factors) is None:
-        so_far = attempt_together()
-    else:
-        # Members were factored only because the same attempt failed on them.
-        nothing = _with_factors(group.no_attempt(), group.options)
-        so_far = lax.cond(known.is_set.all(), lambda: nothing, attempt_together)
+    if so_far is None:
+        return map_chunks(lambda members: solve(members, group.no_attempt()), group.count, chunk)
     if group.count == 1:
-        only = jnp.zeros(1, jnp.int32)
-        return lax.cond(so_far.certified[0], lambda: so_far, lambda: solve_apart(only, so_far))
+        return _unless_certified(partial(solve, jnp.zeros(1, jnp.int32)), so_far)
     pending = jnp.argsort(so_far.certified).astype(jnp.int32)
     num_pending = (~so_far.certified).sum(dtype=jnp.int32)
 
     def solve_chunk(step: Count, so_far: Attempt) -> Attempt:
         positions = step * chunk + jnp.arange(chunk, dtype=jnp.int32)
         members = pending[jnp.minimum(positions, num_pending - 1)]
-        solved = solve_apart(members, so_far)
+        solved = solve(members, so_far)
         return jax.tree.map(lambda old, new: old.at[members].set(new), so_far, solved)
 
     return lax.fori_loop(jnp.int32(0), (num_pending + chunk - 1) // chunk, solve_chunk, so_far)
-
-
-def _in_turn(solvers: Sequence[Solver], group: Group, start: Attempt) -> Attempt:
-    so_far = _with_factors(solvers[0](group, start), group.options)
-    for solver in solvers[1:]:
-
-        def improve(old: Attempt, solver: Solver = solver) -> Attempt:
-            new = solver(group, old)
-            solutions = jnp.where(old.certified[:, None], old.solutions, new.solutions)
-            factors = new.factors if type(new.factors) is group.options.keeps else old.factors
-            return Attempt(solutions, old.certified | new.certified, factors)
-
-        so_far = lax.cond(so_far.certified.all(), lambda old: old, improve, so_far)
-    return so_far
 
 
 def _with_factors(attempt: Attempt, options: Options) -> Attempt:
@@ -122,11 +155,6 @@ def _with_factors(attempt: Attempt, options: Options) -> Attempt:
         return attempt
     kind, (count, num_states) = options.keeps, attempt.solutions.shape
     return attempt._replace(factors=kind and kind.blank(num_states, count))
-
-
-def _settled(attempt: Attempt) -> Attempt:
-    solutions = jnp.where(attempt.certified[:, None], attempt.solutions, jnp.nan)
-    return attempt._replace(solutions=solutions)
 
 
 def _apart_chunk(group: Group) -> int:

@@ -14,7 +14,7 @@ from jaxmdp._src.linear import tuning
 from jaxmdp._src.linear.system import Equation, System
 from jaxmdp._src.support.arrays import is_integer
 from jaxmdp._src.support.batch import Batch, map_range
-from jaxmdp._src.support.types import Count, PerAction, PerState, Scalar
+from jaxmdp._src.support.types import Count, PerAction, PerState, Scalar, pytree, static
 
 
 class Task(NamedTuple):
@@ -55,11 +55,11 @@ type Solver = Callable[[Group, Attempt], Attempt]
 """(a group, the best attempt so far) -> a new attempt, which says which members it certified."""
 
 
-@dataclass(frozen=True)
+@pytree
 class Group:
     tasks: Batch
-    options: Options
-    on_cpu: bool = True
+    options: Options = static()
+    on_cpu: bool = static(default=True)
     members: Int[Array, "B"] | None = None
     """The positions of its members among the `tasks`, unless it has them all."""
     chain: Chain | None = None

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from jax.tree_util import register_static
+
 from jaxmdp._src.linear import tuning
 from jaxmdp._src.linear.group import Solver
 from jaxmdp._src.linear.solvers.arnoldi import arnoldi, hessenberg
@@ -13,6 +15,9 @@ from jaxmdp._src.linear.solvers.lu import blocked_gth, dense_lu
 from jaxmdp._src.linear.solvers.richardson import affordable_backups, richardson, shared_richardson
 from jaxmdp._src.linear.solvers.series import power_series
 from jaxmdp._src.linear.solvers.sparse_lu import sparse_lu_or_bicgstab
+
+ITERATIVE = richardson, shared_richardson, arnoldi, power_series
+"""The first attempts that are skipped where an earlier solve has left factors."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +57,7 @@ class Traits:
         return self.has_entries and self.may_call_host and self.num_states >= tuning.SPARSE_LU_FROM
 
 
+@register_static
 @dataclass(frozen=True)
 class Plan:
     """Each solver runs only if those before it have left a member uncertified."""
@@ -66,6 +72,12 @@ class Plan:
     @property
     def names(self) -> tuple[str, ...]:
         return tuple(solver.__name__ for solver in self.together + self.apart)
+
+    def split(self) -> tuple["Plan", "Plan"]:
+        """Its first solver, and the others."""
+        if self.together:
+            return Plan(self.together[:1]), Plan(self.together[1:], self.apart)
+        return Plan(apart=self.apart[:1]), Plan(apart=self.apart[1:])
 
 
 def plan(traits: Traits) -> Plan:

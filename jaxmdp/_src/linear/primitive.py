@@ -30,6 +30,7 @@ from jaxmdp._src.support.float64 import (
     types_of,
     with_batch_axis,
 )
+from jaxmdp._src.support.platform import Platform
 from jaxmdp._src.support.types import PerState, Scalar
 
 type AnyFactors = Factors | HostFactors
@@ -88,10 +89,11 @@ def _exact_factors(system: System) -> Factors:
     return Factors.without_subtraction(*equation.moves_and_leaks())
 
 
+@jax.tree_util.register_static
 class _Solve(Options):
-    def __call__(self, batch: Batch, *, on_cpu: bool, may_call_host: bool) -> tuple:
+    def __call__(self, batch: Batch, platform: Platform) -> tuple:
         batch = replace(batch, tree=batch.tree._replace(factors=from_bits(batch.tree.factors)))
-        solutions, _, factors = solve_batch(batch, self, on_cpu, may_call_host)
+        solutions, _, factors = solve_batch(batch, self, platform)
         return solutions, self.for_caller(factors)
 
     def for_caller(self, factors: AnyFactors | None) -> AnyFactors | None:

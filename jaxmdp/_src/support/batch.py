@@ -2,22 +2,21 @@
 
 import math
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, PyTree
 
-from jaxmdp._src.support.types import Count, Flag
+from jaxmdp._src.support.types import Count, Flag, pytree, static
 
 
-@dataclass(frozen=True)
+@pytree
 class Batch:
     """Every leaf of `tree` has one leading axis for each `vmap`, of size 1 where it is shared."""
 
     tree: PyTree
-    sizes: tuple[int, ...]
+    sizes: tuple[int, ...] = static()
 
     @classmethod
     def of(cls, tree: PyTree, depth: int) -> "Batch":

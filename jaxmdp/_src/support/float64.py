@@ -7,6 +7,7 @@ platform is known, so the routine can also choose an algorithm for its whole bat
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any, Protocol
 
@@ -24,22 +25,20 @@ from jaxtyping import Array, PyTree
 
 from jaxmdp._src.support import mappings
 from jaxmdp._src.support.arrays import cast_floats, default_float, is_float
-from jaxmdp._src.support.batch import Batch, map_range
+from jaxmdp._src.support.batch import Batch, map_range, when
 from jaxmdp._src.support.derivatives import with_derivative
 from jaxmdp._src.support.entry import without_mesh
+from jaxmdp._src.support.platform import DEFERRED, Platform, deferred
 from jaxmdp._src.support.staging import is_eager
-from jaxmdp._src.support.types import pytree
+from jaxmdp._src.support.types import Flag, pytree
 
 _LARGE_ARRAY = 4096
 
 
 class Routine(Protocol):
-    """Maps a batch to results that have its leading axes. It is hashed, like a static argument.
+    """Maps a batch to results that have its leading axes. It is hashed, like a static argument."""
 
-    It `may_call_host`, by `jax.pure_callback`, only if compiled for a CPU alone, not for export.
-    """
-
-    def __call__(self, batch: Batch, *, on_cpu: bool, may_call_host: bool) -> PyTree: ...
+    def __call__(self, batch: Batch, platform: Platform) -> PyTree: ...
 
 
 @pytree
@@ -88,7 +87,6 @@ def _lower(context: Any, *leaves: Any, on_cpu: bool, **params: Any) -> Any:
     if on_cpu:
         mappings.watch.make_room()
     module, index = context.module_context, context.dim_var_values
-    may_call_host = on_cpu and not index and not module.lowering_parameters.for_export
     if index and not jax.enable_x64.value:
         # A program for several platforms passes its platform's index to every function in it, as
         # the default integer. That widens here, so no function lowered outside can be reused.
@@ -98,7 +96,7 @@ def _lower(context: Any, *leaves: Any, on_cpu: bool, **params: Any) -> Any:
             module_context=module.replace(lowering_cache={}, cached_primitive_lowerings={}),
         )
     with jax.enable_x64():
-        run = partial(_run, on_cpu=on_cpu, may_call_host=may_call_host)
+        run = partial(_run, platform=Platform.of(module, on_cpu=on_cpu))
         return mlir.lower_fun(run, multiple_results=True)(context, *leaves, **params)
 
 
@@ -129,17 +127,43 @@ def in_float64[T](function: Callable[..., T], *arguments: PyTree, chunk: int | N
     `function` must not close over arrays. Under `vmap` a CPU runs `chunk` members at a time.
     """
     arguments = lax.stop_gradient(cast_floats(arguments, default_float()))
-    dtype = default_float()
-    is_now = is_eager(arguments)
-    with jax.enable_x64():
-        if is_now:  # With no transform to survive, its loops are free to run in stages.
+    if is_eager(arguments):  # With no transform to survive, its loops are free to run in stages.
+        dtype = default_float()
+        with jax.enable_x64():
             return cast_floats(function(*_widen(arguments)), dtype)
+    return bind(_routine_p, _Memberwise(function, chunk), arguments, _like(function, arguments))
+
+
+def usually[T](
+    shortcut: Callable[..., tuple[T, Flag]],
+    function: Callable[..., T],
+    *arguments: PyTree,
+    chunk: int | None = None,
+) -> T:
+    """`in_float64`, which first tries a `shortcut` where `function` can be compiled later.
+
+    The shortcut says whether its result will do. If not, that is `function`'s last argument.
+    """
+    arguments = lax.stop_gradient(cast_floats(arguments, default_float()))
+    routine = _Memberwise(function, chunk, shortcut)
+    return bind(_routine_p, routine, arguments, _like(shortcut, arguments)[0])
+
+
+def rarely[T](flag: Flag, function: Callable[..., T], *arguments: PyTree, otherwise: T) -> T:
+    """`in_float64` if `flag` holds for any member of a batch. It may be compiled only then."""
+    arguments = lax.stop_gradient(cast_floats(arguments, default_float()))
+    routine = _Memberwise(function, rare_results=types_of(otherwise))
+    return when(flag, lambda: bind(_routine_p, routine, arguments, otherwise), otherwise)
+
+
+def _like[T](function: Callable[..., T], arguments: PyTree) -> T:
+    dtype = default_float()
+    with jax.enable_x64():
         shapes = jax.eval_shape(lambda arguments: _jitted(function)(*_widen(arguments)), arguments)
-    like = jax.tree.map(
+    return jax.tree.map(
         lambda leaf: jax.ShapeDtypeStruct(leaf.shape, dtype if is_float(leaf) else leaf.dtype),
         shapes,
     )
-    return bind(_routine_p, _memberwise(function, chunk), arguments, like)
 
 
 def with_float64_value[T](function: Callable[..., T], *arguments: PyTree) -> T:
@@ -161,14 +185,14 @@ def _widen(tree: PyTree) -> PyTree:
 
 
 def _run(
-    *leaves: Array, routine: Routine, structure: Any, depth: int, results: tuple, **platform: bool
+    *leaves: Array, routine: Routine, structure: Any, depth: int, results: tuple, platform: Platform
 ) -> list[Array]:
     # XLA would otherwise spend seconds folding a model that the caller's `jit` closed over.
     guarded = [lax.optimization_barrier(x) if x.size > _LARGE_ARRAY else x for x in leaves]
     batch = Batch.of(_widen(structure.unflatten(guarded)), depth)
     if not len(batch):
         return [jnp.zeros(batch.sizes + shape, dtype) for shape, dtype in results]
-    outputs = jax.tree.leaves(routine(batch, **platform))
+    outputs = jax.tree.leaves(routine(batch, platform))
     return [output.astype(dtype) for output, (_, dtype) in zip(outputs, results, strict=True)]
 
 
@@ -178,20 +202,48 @@ def _jitted[T](function: Callable[..., T]) -> Callable[..., T]:
     return jax.jit(function)
 
 
-@cache
-def _memberwise(function: Callable[..., PyTree], chunk: int | None) -> Routine:
-    def routine(batch: Batch, *, on_cpu: bool, may_call_host: bool) -> PyTree:
-        def run(arguments: PyTree) -> PyTree:
-            return _jitted(function)(*arguments)
+@dataclass(frozen=True)
+class _Memberwise:
+    function: Callable[..., PyTree]
+    chunk: int | None = None
+    shortcut: Callable[..., tuple[PyTree, Flag]] | None = None
+    rare_results: tuple | None = None
+    """If the function is rarely run, the types of its results, which spare tracing it."""
 
-        if chunk is None or not on_cpu or len(batch) <= chunk:
+    def __call__(self, batch: Batch, platform: Platform = DEFERRED) -> PyTree:
+        plain = _Memberwise(self.function, self.chunk)
+        if platform.may_defer and self.rare_results is not None:
+            like = [jnp.zeros(batch.sizes + shape, dtype) for shape, dtype in self.rare_results]
+            return deferred(plain, _widen(like), batch)
+        if platform.may_defer and self.shortcut is not None:
+            found, will_do = _Memberwise(self.shortcut, self.chunk)(batch, platform)
+            rest = replace(batch, tree=(*batch.tree, found))
+            return lax.cond(
+                will_do.all(), lambda: found, lambda: deferred(_Finish(plain), found, rest, will_do)
+            )
+
+        def run(arguments: PyTree) -> PyTree:
+            return _jitted(self.function)(*arguments)
+
+        if (chunk := self.chunk) is None or not platform.on_cpu or len(batch) <= chunk:
             return batch.vmap(run)
         return batch.map_groups(
             lambda group: map_range(lambda member: run(group[member]), len(group), chunk),
             within=range(len(batch.sizes)),
         )
 
-    return routine
+
+@dataclass(frozen=True)
+class _Finish:
+    """The members that the shortcut served keep its result, as they would have alone."""
+
+    routine: _Memberwise
+
+    def __call__(self, batch: Batch, will_do: Flag) -> PyTree:
+        def choose(old: Array, new: Array) -> Array:
+            return jnp.where(jnp.expand_dims(will_do, range(will_do.ndim, old.ndim)), old, new)
+
+        return jax.tree.map(choose, batch.tree[-1], self.routine(batch))
 
 
 _routine_p = float64_primitive("float64_routine")

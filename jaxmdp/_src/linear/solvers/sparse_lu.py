@@ -4,13 +4,9 @@ Which of this and BiCGSTAB is quicker depends on the numbers. So BiCGSTAB runs f
 would take, then the host factors the matrix, and if that would fill in, BiCGSTAB goes on.
 """
 
-from typing import Any
-
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.experimental.buffer_callback import buffer_callback
 
 from jaxmdp._src.linear import superlu, tuning
 from jaxmdp._src.linear.group import Attempt, Group
@@ -18,6 +14,7 @@ from jaxmdp._src.linear.preconditioner import Preconditioner
 from jaxmdp._src.linear.refinement import Correction, refine
 from jaxmdp._src.linear.solvers.bicgstab import UNLIMITED, correct, products_before_lu
 from jaxmdp._src.linear.system import Equation
+from jaxmdp._src.support.platform import on_host
 from jaxmdp._src.support.types import Count, Flag, PerState, Scalar, pytree
 
 
@@ -75,12 +72,4 @@ def solve_on_host(equation: Equation, rhs: PerState, ticket: Count) -> tuple[Per
     entries = equation.chain.entries()
     assert entries is not None
     matrix = *entries, discount.gamma, discount.complement, kept
-    types = jax.ShapeDtypeStruct.like(rhs), jax.ShapeDtypeStruct.like(ticket)
-    call = buffer_callback(_callback, types, vmap_method="sequential")
-    return call(ticket, rhs, jnp.asarray(equation.transpose), *matrix)
-
-
-def _callback(_: Any, outputs: tuple, *buffers: Any) -> None:
-    results = superlu.solve(*map(np.asarray, buffers))
-    for output, result in zip(outputs, results, strict=True):
-        np.asarray(output)[...] = result
+    return on_host(superlu.solve, (rhs, ticket), ticket, rhs, np.bool_(equation.transpose), *matrix)
