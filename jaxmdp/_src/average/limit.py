@@ -19,6 +19,7 @@ from jaxmdp._src.linear import Discount, System, factor, solve
 from jaxmdp._src.support.arrays import take
 from jaxmdp._src.support.batch import any_in_batch
 from jaxmdp._src.support.checks import poison
+from jaxmdp._src.support.reductions import all_of, any_of
 from jaxmdp._src.support.types import Count, Flag, PerState, Policy
 
 _MOST_VISITS = 1e3
@@ -128,8 +129,8 @@ def with_good_anchors[T](
     recurrent = unanchored.recurrent.astype(float)
     if kernel.is_dense or kernel.has_entries:
         # A few steps usually show the drift. Where they mislead, a direct solve soon says so.
-        steps = jnp.where(guess.any(), 0, _GLANCE_STEPS)
-        guess = jnp.where(guess.any(), guess, recurrent)
+        steps = jnp.where(any_of(guess), 0, _GLANCE_STEPS)
+        guess = jnp.where(any_of(guess), guess, recurrent)
         guess = lax.fori_loop(0, steps, lambda _, mass: mass + chain.push(mass), guess)
 
     def survey(is_first: Flag) -> PerState:
@@ -140,18 +141,18 @@ def with_good_anchors[T](
     def attempt(state: _Attempt) -> _Attempt:
         last, _, attempts, surveys = state
         is_known = unanchored.total(recurrent * last.stationary) > 0
-        is_lost = ~(is_known | (unanchored.total(recurrent) == 1)).all()
+        is_lost = ~all_of(is_known | (unanchored.total(recurrent) == 1))
         scores = lax.cond(any_in_batch(is_lost), survey, lambda _: last.stationary, surveys == 0)
         classes = unanchored.anchored_at_highest(jnp.where(is_lost, scores, last.stationary))
         limit = LimitingMatrix.of(kernel, policy, classes)
         at_anchor = classes.total(classes.anchors * limit.stationary)
-        is_good = (limit.stationary <= _MOST_VISITS * at_anchor).all()
+        is_good = all_of(limit.stationary <= _MOST_VISITS * at_anchor)
         found = Anchored(read(limit), classes, limit.stationary)
         return found, is_good, attempts + 1, surveys + is_lost
 
     def is_worth_repeating(state: _Attempt) -> Flag:
         last, is_good, attempts, surveys = state
-        has_lead = jnp.isfinite(last.stationary).all() | (surveys < len(_SURVEY_STEPS))
+        has_lead = all_of(jnp.isfinite(last.stationary)) | (surveys < len(_SURVEY_STEPS))
         return ~is_good & has_lead & (attempts < _MOST_ATTEMPTS)
 
     start = Anchored(like, unanchored, guess), jnp.bool_(False), jnp.int32(0), jnp.int32(0)

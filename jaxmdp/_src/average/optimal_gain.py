@@ -26,6 +26,7 @@ from jaxmdp._src.model.policy import even_over
 from jaxmdp._src.support.checks import ConvergenceError, has_failed, poison
 from jaxmdp._src.support.entry import entry_point
 from jaxmdp._src.support.float64 import in_float64
+from jaxmdp._src.support.reductions import all_of, any_of
 from jaxmdp._src.support.summary import result
 from jaxmdp._src.support.types import Actions, Count, Flag, Input, PerAction, PerState
 
@@ -119,7 +120,7 @@ def _solve_average(problem: Problem, stopping: Stopping) -> tuple[AverageSolutio
     end, actions, converged, steps = in_float64(
         _iterate, ranker, _warm_start(model, legal), model.initial, stopping.max_steps, chunk=1
     )
-    gave_up = jnp.isfinite(end.result[0]).all() & ~converged & (stopping.max_steps is None)
+    gave_up = all_of(jnp.isfinite(end.result[0])) & ~converged & (stopping.max_steps is None)
     inputs = Inputs(kernel, actions, model.initial, rewards)
     is_usable = model.is_valid & stopping.is_valid & ~gave_up
     if problem.may_underflow:
@@ -164,13 +165,13 @@ def _iterate(
 
         def read(limit: LimitingMatrix) -> tuple[Terms, Actions]:
             improved, gain, bias = replace(ranker, epsilon=epsilon).improve(actions, limit)
-            is_last = (improved == actions).all() | (count > step_limit)
+            is_last = all_of(improved == actions) | (count > step_limit)
             return [gain, bias, lax.cond(is_last, limit.push, jnp.zeros_like, initial)], improved
 
         (terms, improved), classes, stationary = with_good_anchors(
             read, ([zeros] * 3, actions), ranker.kernel, actions, state.evaluated.stationary
         )
-        is_cycling = (improved == state.checkpoint).all()
+        is_cycling = all_of(improved == state.checkpoint)
         return _Progress(
             Anchored(terms, classes, stationary),
             actions,
@@ -181,13 +182,13 @@ def _iterate(
         )
 
     def goes_on(state: _Progress) -> Flag:
-        has_changed = (state.improved != state.actions).any() | (state.evaluations == 0)
-        is_sound = jnp.isfinite(state.evaluated.result[0]).all()
+        has_changed = any_of(state.improved != state.actions) | (state.evaluations == 0)
+        is_sound = all_of(jnp.isfinite(state.evaluated.result[0]))
         return has_changed & is_sound & (state.evaluations <= step_limit)
 
     no_classes = Classes(zeros > 0, zeros > 0, actions)
     nothing = Anchored([zeros] * 3, no_classes, zeros)
     start = _Progress(nothing, actions, actions, actions, jnp.int32(0), jnp.int32(0))
     end = lax.while_loop(goes_on, advance, start)
-    converged = (end.improved == end.actions).all() & (end.evaluations <= step_limit)
+    converged = all_of(end.improved == end.actions) & (end.evaluations <= step_limit)
     return end.evaluated, end.actions, converged, jnp.minimum(end.evaluations, step_limit)

@@ -11,6 +11,7 @@ from jax import lax
 
 from jaxmdp._src.kernels import Chain
 from jaxmdp._src.linear.accuracy import ENTRY_TOLERANCE, ROUNDING, TOLERANCE
+from jaxmdp._src.support.reductions import all_of, min_of
 from jaxmdp._src.support.types import Count, Flag, PerState, Scalar, StateMask
 
 _STRIDE = 16
@@ -39,7 +40,7 @@ def power_iteration(chain: Chain) -> tuple[PerState, Flag]:
         residual = jnp.abs(chain.push(mass) - mass) + ROUNDING * mass
         # Dividing by the total can double an error.
         errors = 2 * memory * residual * (2 - jnp.log(mass + _UNDERFLOW))
-        is_certified = (errors <= ENTRY_TOLERANCE * mass + _UNDERFLOW).all()
+        is_certified = all_of(errors <= ENTRY_TOLERANCE * mass + _UNDERFLOW)
         return mass, is_certified & (errors.sum() <= TOLERANCE[mass.dtype]), state[2] + _STRIDE
 
     def goes_on(state: State) -> Flag:
@@ -58,7 +59,7 @@ def _memory(chain: Chain, target: StateMask) -> Scalar:
         return jnp.where(target, 1, chain.expect(state[0])), state[1] + 1
 
     def goes_on(state: State) -> Flag:
-        return (state[1] >= _SHORT_MEMORY * state[0].min()) & (state[1] < _MOST_STEPS_TO_REACH)
+        return (state[1] >= _SHORT_MEMORY * min_of(state[0])) & (state[1] < _MOST_STEPS_TO_REACH)
 
     chances, steps = lax.while_loop(goes_on, extend, (target.astype(float), jnp.int32(1)))
-    return steps / chances.min()
+    return steps / min_of(chances)

@@ -16,6 +16,7 @@ from jaxmdp._src.average.limit import LimitingMatrix
 from jaxmdp._src.bellman.operator import average
 from jaxmdp._src.kernels import Kernel
 from jaxmdp._src.support.arrays import take
+from jaxmdp._src.support.reductions import all_of, any_of
 from jaxmdp._src.support.types import (
     ActionMask,
     Actions,
@@ -78,8 +79,8 @@ class Ranker:
 
         def goes_on(state: State) -> Flag:
             level, tied, improved, last = state
-            needs_tiebreak = (level == _TIEBREAK) & tied.any() & (improved == actions).all()
-            return ((level <= _BIAS) | needs_tiebreak) & ~last.residual.any()
+            needs_tiebreak = (level == _TIEBREAK) & any_of(tied) & all_of(improved == actions)
+            return ((level <= _BIAS) | needs_tiebreak) & ~any_of(last.residual)
 
         # With one class, every state has the same gain, and so has every action.
         level = jnp.where(limit.classes.anchors.sum() > 1, _GAIN, _BIAS).astype(jnp.int32)
@@ -87,7 +88,7 @@ class Ranker:
         zeros = jnp.zeros(len(actions))
         blank = _Advantages(self.rewards, self.rewards, zeros, level, zeros, zeros, zeros)
         *_, improved, last = lax.while_loop(goes_on, rank, (level, others, actions, blank))
-        return Ranking(improved, jnp.where(last.residual.any(), jnp.nan, last.gain), last.bias)
+        return Ranking(improved, jnp.where(any_of(last.residual), jnp.nan, last.gain), last.bias)
 
     def _advantages(
         self, level: Count, actions: Actions, limit: LimitingMatrix, last: _Advantages
@@ -131,15 +132,15 @@ class Ranker:
             # Most of the noise excuses a first residual, and the rest what refinement leaves.
             own_noise = average(actions, noise)
             residual = jnp.where(is_first & (jnp.abs(residual) <= own_noise * 7 / 8), 0, residual)
-            residual = jnp.where((jnp.abs(residual) <= own_noise / 8).all(), 0, residual)
+            residual = jnp.where(all_of(jnp.abs(residual) <= own_noise / 8), 0, residual)
             outputs = jax.tree.map(
                 lambda new, old: jnp.where(is_bias, new, old), (mean, values, errors), state[-3:]
             )
             return _Advantages(state.table + change, noise, residual, state.rounds + 1, *outputs)
 
         def is_unfinished(state: _Advantages) -> Flag:
-            may_improve = jnp.isfinite(state.residual).all() & (state.rounds < _MOST_ROUNDS)
-            return (state.rounds == 0) | (state.residual.any() & may_improve)
+            may_improve = all_of(jnp.isfinite(state.residual)) & (state.rounds < _MOST_ROUNDS)
+            return (state.rounds == 0) | (any_of(state.residual) & may_improve)
 
         is_tiebreak = level == _TIEBREAK
         table = jnp.where(is_tiebreak, -last.bias[:, None], (level == _BIAS) * self.rewards)

@@ -13,6 +13,7 @@ from jaxmdp._src.bellman.stopping import Stopping
 from jaxmdp._src.linear import Discount, System, solve
 from jaxmdp._src.linear.accuracy import TOLERANCE
 from jaxmdp._src.support.float64 import rarely
+from jaxmdp._src.support.reductions import max_of
 from jaxmdp._src.support.types import Flag, PerState, Scalar
 
 SAFETY = 1.01
@@ -62,10 +63,10 @@ def perturbation_bound(stopping: Stopping, gross: PerState) -> Scalar:
     So relative errors of ε in those move it by at most 2Sε of its gross.
     """
     share = TOLERANCE[np.dtype(np.float64)] / 2 + 4 * len(gross) * stopping.epsilon
-    return share * gross.max()
+    return share * max_of(gross)
 
 
 def is_proven(bound: Scalar, discount: Discount, values: PerState, rewards: Array) -> Flag:
     """Whether `bound` says anything. At γ = 1 an iteration can settle on values that still grow."""
-    scale = jnp.maximum(jnp.abs(values).max(), jnp.abs(rewards).max())
+    scale = jnp.maximum(max_of(jnp.abs(values)), max_of(jnp.abs(rewards)))
     return jnp.isfinite(bound) & (~discount.is_one | (bound <= _LOOSEST_PROOF * scale))

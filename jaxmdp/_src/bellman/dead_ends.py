@@ -9,7 +9,8 @@ from jaxtyping import Array, Int
 from jaxmdp._src.kernels import Chain, Kernel
 from jaxmdp._src.kernels.graph import can_enter, fixed_point
 from jaxmdp._src.support.batch import when
-from jaxmdp._src.support.types import ActionMask, Count, Flag, Policy, StateMask
+from jaxmdp._src.support.reductions import any_of
+from jaxmdp._src.support.types import ActionMask, Count, Flag, StateMask
 
 NEVER = 2**31 - 1
 
@@ -20,19 +21,11 @@ def can_reach(chain: Chain, targets: StateMask) -> StateMask:
     return fixed_point(lambda able: able | (chain.expect(able.astype(float)) > 0), targets)
 
 
-def ruin_under(
-    kernel: Kernel, policy: Policy, pits: StateMask, dead_ends: StateMask
-) -> tuple[StateMask, ActionMask]:
-    """The states from which `policy` may reach the `pits`, and the actions that risk them."""
-    doomed = can_reach(kernel.weighted(policy), pits)
-    return doomed, can_enter(kernel, doomed) | dead_ends[:, None]
-
-
 def if_any[T](states: StateMask | None, compute: Callable[[], T], otherwise: T) -> T:
     """`compute()`, unless no member of a batch has any such `states`. None says so in advance."""
     if states is None:
         return otherwise
-    return when(states.any(), compute, otherwise)
+    return when(any_of(states), compute, otherwise)
 
 
 def steps_to_ruin(kernel: Kernel, legal: ActionMask, dead_ends: StateMask) -> Int[Array, "S A"]:
@@ -42,10 +35,10 @@ def steps_to_ruin(kernel: Kernel, legal: ActionMask, dead_ends: StateMask) -> In
     def look_further(state: tuple[Array, Count, Flag]) -> tuple[Array, Count, Flag]:
         steps, horizon, _ = state
         is_new = (steps == NEVER) & can_enter(kernel, (steps <= horizon).all(axis=1))
-        return jnp.where(is_new, horizon + 1, steps), horizon + 1, is_new.any()
+        return jnp.where(is_new, horizon + 1, steps), horizon + 1, any_of(is_new)
 
     steps = jnp.where(legal, jnp.where(dead_ends[:, None], 1, NEVER), 0).astype(jnp.int32)
-    start = steps, jnp.int32(1), dead_ends.any()
+    start = steps, jnp.int32(1), any_of(dead_ends)
     return lax.while_loop(lambda state: state[2], look_further, start)[0]
 
 
@@ -59,7 +52,7 @@ def avoiding_dead_ends(
 
 def has_survivor(doomed: StateMask, terminal: StateMask) -> Flag:
     """It is an error if no state but the terminal ones has a finite value."""
-    return ~doomed.any() | (~doomed & ~terminal).any()
+    return ~any_of(doomed) | any_of(~doomed & ~terminal)
 
 
 def minus_infinity(where: Array | None, values: Array) -> Array:

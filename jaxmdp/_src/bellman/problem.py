@@ -12,7 +12,7 @@ from jax import lax
 from jaxtyping import Array
 
 from jaxmdp._src.bellman import undiscounted
-from jaxmdp._src.bellman.dead_ends import has_survivor, minus_infinity, ruin_under
+from jaxmdp._src.bellman.dead_ends import minus_infinity
 from jaxmdp._src.bellman.operator import Bellman
 from jaxmdp._src.bellman.stopping import read_positive
 from jaxmdp._src.linear import Discount, System, solve
@@ -42,6 +42,7 @@ from jaxmdp._src.support.checks import (
 from jaxmdp._src.support.derivatives import undifferentiable_at, with_derivative
 from jaxmdp._src.support.entry import entry_point
 from jaxmdp._src.support.float64 import in_float64, rarely
+from jaxmdp._src.support.reductions import all_of, any_of
 from jaxmdp._src.support.staging import LEAST_STEP_WORK
 from jaxmdp._src.support.types import (
     ActionMask,
@@ -125,7 +126,7 @@ class Problem:
         """The first step of every jitted function."""
         if self.is_timed:
             policy, each_valid = jax.vmap(standardize, (None, 0))(self.model, self.policy)
-            valid = each_valid.all()
+            valid = all_of(each_valid)
         else:
             policy, valid = standardize(self.model, self.policy)
         valid &= self.model.is_valid & self.discount.is_valid
@@ -133,7 +134,7 @@ class Problem:
             valid &= temperature > 0
             temperature = poison(temperature, temperature > 0)
         if self.final_values is not None:
-            valid &= jnp.isfinite(self.final_values).all()
+            valid &= all_of(jnp.isfinite(self.final_values))
         lost = lost_actions(self.model, self.policy) if self.may_underflow else None
         prepared = replace(self, discount=self.discount.checked(), temperature=temperature)
         return replace(prepared, policy=policy, valid=valid, lost_actions=lost)
@@ -196,29 +197,24 @@ class Problem:
         return self.system.excluded & (self.rewards != 0)
 
     @cached_property
+    def _fate(self) -> tuple[StateMask, ActionMask, Flag] | tuple[None, None, bool]:
+        if not (self.may_have_dead_ends or self.discount.near_one):
+            return None, None, True
+        model, epsilon = self.model, _epsilon()
+        pits = model.dead_ends | self.pays_for_ever
+        arguments = self.system, self.rewards, model.dead_ends, model.terminal, epsilon
+        sound = pits, jnp.zeros(model.kernel.shape, bool), jnp.bool_(True)
+        return rarely(any_of(pits), undiscounted.fate, *arguments, otherwise=sound)
+
+    @property
     def ruin(self) -> tuple[StateMask, ActionMask] | tuple[None, None]:
         """The states that are worth −inf under the policy, and the actions that are."""
-        pits = self.dead_ends
-        if self.discount.near_one:
-            pits = self.pays_for_ever if pits is None else pits | self.pays_for_ever
-        if pits is None:
-            return None, None
-        kernel, safe = self.model.kernel, jnp.zeros(self.model.kernel.shape, bool)
-        arguments = kernel, self.policy, pits, self.model.dead_ends
-        return rarely(pits.any(), ruin_under, *arguments, otherwise=(pits, safe))
-
-    @cached_property
-    def unbounded(self) -> StateMask:
-        """At γ = 1, recurrent states whose total rises without bound or has no limit."""
-        return undiscounted.not_falling(self.system, self.rewards, self.pays_for_ever)
+        return self._fate[:2]  # type: ignore[return-value]
 
     @cached_property
     def has_values(self) -> Flag | bool:
-        doomed = self.ruin[0]
-        if doomed is None:
-            return True
-        is_bounded = has_survivor(doomed, self.model.terminal) & ~self.unbounded.any()
-        return is_bounded & self.ends_as_it_seems(doomed)
+        doomed, _, is_bounded = self._fate
+        return doomed is None or is_bounded & self.ends_as_it_seems(doomed)
 
     def visited_for_ever(self, starts: StateMask) -> StateMask:
         return undiscounted.visited_for_ever(self.system, self.rewards, starts)
@@ -256,7 +252,7 @@ class Problem:
 
     def finish(self, result: Array, valid: Flag | bool = True) -> Array:
         """`result`, or NaN throughout if it or its input is bad."""
-        return poison(result, self.valid & valid & jnp.isfinite(result).all())
+        return poison(result, self.valid & valid & all_of(jnp.isfinite(result)))
 
     def verified(self, result: Array, *, visits_from: Input = None) -> Array:
         """`result`, unless it is concrete and NaN: then the error that says why.
@@ -289,7 +285,11 @@ class Problem:
             return None
         endless = np.asarray(_endless(self, visits_from))
         total = "the total reward has" if visits_from is None else "its expected visits have"
-        return never_ends(self.model, int(endless.argmax()), total) if endless.any() else None
+        return never_ends(self.model, int(endless.argmax()), total) if any_of(endless) else None
+
+
+def _epsilon() -> Any:
+    return np.finfo(default_float()).eps
 
 
 def read_values(model: Model, values: Input, name: str, *, may_be_ruined: bool = False) -> Any:
@@ -346,5 +346,5 @@ def _endless(problem: Problem, visits_from: PerState | None) -> StateMask:
     problem = problem.prepare()
     if visits_from is not None:
         return problem.visited_for_ever(visits_from > 0)
-    unbounded = problem.unbounded
-    return jnp.where(unbounded.any(), unbounded, problem.pays_for_ever & ~problem.has_values)
+    unbounded = undiscounted.not_falling(problem.system, problem.rewards, _epsilon())
+    return jnp.where(any_of(unbounded), unbounded, problem.pays_for_ever & ~problem.has_values)

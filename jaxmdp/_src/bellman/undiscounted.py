@@ -13,13 +13,14 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, PyTree
 
-from jaxmdp._src.bellman.dead_ends import can_reach
+from jaxmdp._src.bellman.dead_ends import can_reach, has_survivor
 from jaxmdp._src.bellman.operator import Bellman
 from jaxmdp._src.kernels import Kernel
 from jaxmdp._src.kernels.graph import can_enter, can_move, fixed_point, reachable, recurrent_states
 from jaxmdp._src.linear import Discount, System
 from jaxmdp._src.support.batch import when
 from jaxmdp._src.support.float64 import in_float64, rarely
+from jaxmdp._src.support.reductions import any_of, max_of
 from jaxmdp._src.support.types import (
     ActionMask,
     Actions,
@@ -90,27 +91,32 @@ def visited_for_ever(system: System, rewards: PerState, starts: StateMask) -> St
 def _visited_for_ever(system: System, rewards: PerState, starts: StateMask) -> StateMask:
     chain = system.kernel.weighted(system.policy)
     suspects = system.excluded & (can_move(chain) | (rewards != 0))
-    return suspects & reachable(chain, starts & suspects.any())
+    return suspects & reachable(chain, starts & any_of(suspects))
 
 
-def not_falling(system: System, rewards: PerState, paid: StateMask) -> StateMask:
-    """Some states of each class with a `paid` state, unless its mean reward is negative."""
-    rising = paid & (rewards > 0)
-    if not system.discount.near_one:
-        return rising
-    epsilon = jnp.finfo(rewards.dtype).eps
-    return rarely(rising.any(), _not_falling, system, rewards, rising, epsilon, otherwise=rising)
+def fate(
+    system: System, rewards: PerState, dead_ends: StateMask, terminal: StateMask, epsilon: Scalar
+) -> tuple[StateMask, ActionMask, Flag]:
+    """The states that are worth −inf, the actions that are, and whether the rest have values."""
+    pits = dead_ends | (system.excluded & (rewards != 0))
+    doomed = can_reach(system.kernel.weighted(system.policy), pits)
+    has_values = has_survivor(doomed, terminal) & ~any_of(not_falling(system, rewards, epsilon))
+    return doomed, can_enter(system.kernel, doomed) | dead_ends[:, None], has_values
 
 
-def _not_falling(
-    system: System, rewards: PerState, rising: StateMask, epsilon: Scalar
-) -> StateMask:
-    # A mean that rounding could have made negative is not.
-    rewards += 4 * epsilon * jnp.abs(rewards)
-    chain = system.kernel.weighted(system.policy)
-    mixed = system.excluded & can_reach(chain, rising)
-    limit = jnp.where((mixed & (rewards < 0)).any(), _MOST_BACKUPS, 0)
-    return _gaining(lambda h: jnp.where(mixed, rewards + chain.drift(h), 0), len(mixed), 0, limit)
+def not_falling(system: System, rewards: PerState, epsilon: Scalar) -> StateMask:
+    """At γ = 1, some states of each class that is paid, unless its mean reward is negative."""
+    rising = system.excluded & (rewards > 0)
+
+    def search() -> StateMask:
+        # A mean that a rounding of `epsilon` could have made negative is not.
+        paid = rewards + 4 * epsilon * jnp.abs(rewards)
+        chain = system.kernel.weighted(system.policy)
+        mixed = system.excluded & can_reach(chain, rising)
+        limit = jnp.where(any_of(mixed & (paid < 0)), _MOST_BACKUPS, 0)
+        return _gaining(lambda h: jnp.where(mixed, paid + chain.drift(h), 0), len(paid), 0, limit)
+
+    return when(any_of(rising), search, rising) if system.discount.near_one else rising
 
 
 def ending_policy(kernel: Kernel, rewards: PerAction, legal: ActionMask) -> Actions:
@@ -136,13 +142,13 @@ def surely_ending(
             chances = jnp.where(state[0], kernel.expect(can_end.astype(float)), 0)
             # Taking the likeliest ways in first keeps episodes short, and the solves well posed.
             best = jnp.where(can_end, 0, chances.max(axis=1))
-            added = (best > 0) & (best >= best.max() / 4)
+            added = (best > 0) & (best >= max_of(best) / 4)
             likeliest = chances.argmax(axis=1).astype(jnp.int32)
-            return can_end | added, jnp.where(added, likeliest, actions), added.any()
+            return can_end | added, jnp.where(added, likeliest, actions), any_of(added)
 
         can_end, actions, _ = _until_still(widen, resting, first)
         safe = state[0] & can_end[:, None] & ~can_enter(kernel, ~can_end)
-        return safe, actions, (safe != state[0]).any()
+        return safe, actions, any_of(safe != state[0])
 
     return _until_still(drop_risky, legal, first)[:2]
 
@@ -160,7 +166,7 @@ def without_new_loops(bellman: Bellman, policy: Policy, before: Policy) -> Syste
     def undo(state: tuple[Actions, StateMask, Flag]) -> tuple[Actions, StateMask, Flag]:
         recurrent = _recurrent_states(kernel, state[0])
         closes = recurrent & (state[0] != before) & discount.is_one
-        return jnp.where(closes, before, state[0]), recurrent, closes.any()
+        return jnp.where(closes, before, state[0]), recurrent, any_of(closes)
 
     start = policy, jnp.zeros_like(bellman.terminal)
     policy, recurrent = at_one(discount, lambda: _until_still(undo, *start)[:2], start)
@@ -195,7 +201,7 @@ def unbounded_state(
 
     def search(found: StateMask, loop: tuple[Array, ...]) -> tuple[StateMask, None]:
         allowed, wanted, paid, share, limit = loop
-        usable = _lasting_actions(kernel, allowed, wanted & ~found.any())
+        usable = _lasting_actions(kernel, allowed, wanted & ~any_of(found))
         inside = replace(bellman, rewards=paid, legal=usable)
 
         def excess(bias: PerState) -> PerState:
@@ -206,7 +212,7 @@ def unbounded_state(
 
     stacked = tuple(jnp.stack(column) for column in zip(*loops[::-1], strict=True))
     found = lax.scan(search, jnp.zeros_like(doomed), stacked)[0]
-    return jnp.where(found.any(), found.argmax(), -1).astype(jnp.int32)
+    return jnp.where(any_of(found), found.argmax(), -1).astype(jnp.int32)
 
 
 def _lasting_actions(kernel: Kernel, allowed: ActionMask, wanted: ActionMask) -> ActionMask:
@@ -234,12 +240,12 @@ def _gaining(
     def advance(state: tuple[PerState, PerState, Count, Flag]) -> tuple:
         bias, before, steps, _ = state
         gains = excess(bias)
-        is_moving = (jnp.abs(gains - before) > 1e-10 * (jnp.abs(gains) + gains.max())).any()
+        is_moving = any_of(jnp.abs(gains - before) > 1e-10 * (jnp.abs(gains) + max_of(gains)))
         return (
             bias + gains / 2,
             gains,
             steps + 1,
-            is_moving & (gains > floor).any() & (steps < limit),
+            is_moving & any_of(gains > floor) & (steps < limit),
         )
 
     start = jnp.zeros(size), jnp.zeros(size), jnp.int32(0), jnp.bool_(True)

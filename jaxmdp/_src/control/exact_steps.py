@@ -15,6 +15,7 @@ from jaxmdp._src.linear import System
 from jaxmdp._src.linear.accuracy import ROUNDING
 from jaxmdp._src.linear.solvers.bicgstab import scrambled
 from jaxmdp._src.support.batch import when
+from jaxmdp._src.support.reductions import all_of, any_of
 from jaxmdp._src.support.types import Flag, PerAction, PerState, Policy
 
 _MARGIN = 1e-8
@@ -45,10 +46,10 @@ def improve(
 ) -> Search:
     """Add `change`, the solution for `right_hand_sides`, improve the policy, and pick a phase."""
     policy, memory, is_exact = system.policy, state.refining, state.phase == EXACT
-    is_same, was_undone = (policy == state.evaluated).all(), (policy != state.policy).any()
+    is_same, was_undone = all_of(policy == state.evaluated), any_of(policy != state.policy)
     has_switched = ~is_exact & (memory.has_switched | ~is_same) & (not bellman.is_soft)
     is_void = ~is_exact & is_same & ~has_switched
-    is_void &= ~(change_gross <= _LARGEST_REFINEMENT * state.gross).all()
+    is_void &= ~all_of(change_gross <= _LARGEST_REFINEMENT * state.gross)
     # If only loops were on offer last time, they are all that is on offer now.
     is_frozen = is_void | (was_undone & is_same & memory.has_closed_loop)
     has_closed_loop = memory.has_closed_loop | was_undone
@@ -69,7 +70,7 @@ def improve(
     if bellman.is_soft:
         # Newton's steps refine a soft policy. At γ = 1 they go on for ever if the values grow.
         is_spent = rounds >= tuning.MOST_REFINEMENTS * jnp.where(bellman.discount.is_one, 1, 5)
-        is_endless = (system.excluded & (bellman.earned(bellman.rewards, policy) != 0)).any()
+        is_endless = any_of(system.excluded & (bellman.earned(bellman.rewards, policy) != 0))
         phase = jnp.where(passes, DONE, jnp.where(is_spent, FAILED, REFINE))
         phase = jnp.where(is_endless, FAILED, jnp.where(changed, EXACT, phase))
     else:
@@ -86,7 +87,7 @@ def improve(
         values=values,
         advantages=advantages,
         noise=jnp.zeros(()),
-        phase=jnp.where(jnp.isfinite(values).all(), phase, FAILED),
+        phase=jnp.where(all_of(jnp.isfinite(values)), phase, FAILED),
         refining=Refining(rounds + (~is_exact & ~changed), has_switched, has_closed_loop, is_clear),
     )
 
@@ -118,7 +119,7 @@ def _back_up(
         if bellman.is_soft:
             gains = residual - bellman.earned(advantages, before)
             changes = gains > needed + _softness(bellman, advantages)
-        return values, advantages, after, residual, backups + 1, changes.any()
+        return values, advantages, after, residual, backups + 1, any_of(changes)
 
     def goes_on(carry: tuple) -> Flag:
         return (carry[4] == 0) | (carry[5] & looks_ahead & (carry[4] < most))
@@ -138,7 +139,7 @@ def _passes(bellman: Bellman, stopping: Stopping, state: Search) -> Flag:
         # A residual as large as the entropy of a step means that the values are still growing.
         floor = AIM * jnp.minimum(ROUNDING * state.gross, bellman.temperature)
         allowed += jnp.where(bellman.discount.is_one, floor, 0)
-    return (jnp.abs(bellman.best(state.advantages)) <= allowed).all()
+    return all_of(jnp.abs(bellman.best(state.advantages)) <= allowed)
 
 
 def _is_clear(bellman: Bellman, state: Search) -> Flag:
@@ -149,7 +150,7 @@ def _is_clear(bellman: Bellman, state: Search) -> Flag:
         & (bellman.rewards == average(state.policy, bellman.rewards)[:, None])
     )
     is_close = state.advantages > -_MARGIN * state.gross[:, None]
-    return ~(bellman.legal & is_close & ~is_copy).any()
+    return ~any_of(bellman.legal & is_close & ~is_copy)
 
 
 def _to_refine(bellman: Bellman, state: Search) -> tuple[PerState, PerAction]:

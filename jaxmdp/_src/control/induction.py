@@ -13,9 +13,9 @@ from jaxmdp._src.bellman.problem import Problem
 from jaxmdp._src.bellman.stopping import Stopping
 from jaxmdp._src.control.optimum import Optimum, Status
 from jaxmdp._src.support import staging
-from jaxmdp._src.support.arrays import max_norm
 from jaxmdp._src.support.derivatives import recomputed
 from jaxmdp._src.support.float64 import with_float64_value
+from jaxmdp._src.support.reductions import max_norm
 from jaxmdp._src.support.types import Count, PerState, Scalar
 
 

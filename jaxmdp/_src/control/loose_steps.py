@@ -7,7 +7,7 @@ from jaxmdp._src.bellman.stopping import Stopping
 from jaxmdp._src.control import search_tuning as tuning
 from jaxmdp._src.control.search_state import AIM, DONE, EXACT, FAILED, LOOSE, Pacing, Search
 from jaxmdp._src.linear.accuracy import ENTRY_TOLERANCE, ROUNDING
-from jaxmdp._src.support.arrays import max_norm
+from jaxmdp._src.support.reductions import max_norm, max_of, min_of, sum_of
 from jaxmdp._src.support.types import PerState, Scalar
 
 
@@ -23,7 +23,7 @@ def slack(bellman: Bellman, stopping: Stopping, pacing: Pacing) -> Scalar:
 def improve(bellman: Bellman, stopping: Stopping, state: Search, change: PerState) -> Search:
     """Add `change` to the values, improve the policy, and see whether the search is done."""
     complement, pacing = bellman.discount.complement, state.pacing
-    low, high = change.min(), change.max()
+    low, high = min_of(change), max_of(change)
     reach = jnp.maximum(high, -low)
     values, advantages = state.values + change, bellman.advantages(change, state.advantages)
     policy = bellman.improve(advantages, state.policy, 2 * ROUNDING * reach)
@@ -34,7 +34,7 @@ def improve(bellman: Bellman, stopping: Stopping, state: Search, change: PerStat
     )
     if stopping.tol is None:
         # An error in norm has to be small beside the least value, if rounding allows that.
-        least = jnp.where(bellman.terminal, size, jnp.abs(values)).min()
+        least = min_of(jnp.where(bellman.terminal, size, jnp.abs(values)))
         allowed = complement * jnp.minimum(2 * AIM * size, ENTRY_TOLERANCE * least)
         goal = complement * AIM * jnp.where(noise < allowed / 2, least, size)
     else:
@@ -43,7 +43,7 @@ def improve(bellman: Bellman, stopping: Stopping, state: Search, change: PerStat
     phase = jnp.where(residual > goal, LOOSE, jnp.where(residual + noise <= allowed, DONE, EXACT))
     # Loose evaluations can cycle, so each step without progress makes the next more exact.
     forcing = pacing.forcing * jnp.where(residual < pacing.least_residual, 1, tuning.TIGHTENING)
-    turnover = (policy != state.policy).mean(dtype=float)
+    turnover = sum_of(1.0 * (policy != state.policy)) / len(policy)
     pacing = Pacing(residual, jnp.minimum(residual, pacing.least_residual), goal, forcing, turnover)
     phase = jnp.where(jnp.isfinite(residual), phase, FAILED)
     return state._replace(

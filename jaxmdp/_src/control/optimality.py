@@ -9,8 +9,8 @@ from jaxmdp._src.bellman.stopping import Stopping
 from jaxmdp._src.bellman.undiscounted import system_of
 from jaxmdp._src.control.search_state import DONE, Search
 from jaxmdp._src.linear.accuracy import ROUNDING
-from jaxmdp._src.support.arrays import max_norm
 from jaxmdp._src.support.batch import any_in_batch
+from jaxmdp._src.support.reductions import max_norm, max_of
 from jaxmdp._src.support.types import ActionMask, PerAction, Policy, Scalar
 
 _MIXING_STEPS = 1e3
@@ -46,7 +46,7 @@ def optimal_actions(bellman: Bellman, end: Search, noise: PerAction) -> ActionMa
     actions = bellman.argmax(advantages) if bellman.is_soft else end.policy
     residuals = jnp.abs(bellman.earned(advantages, end.policy))
     scales = jnp.where(end.noise > 0, 1, end.gross)
-    share = jnp.where(scales > 0, residuals / scales, 0).max()
+    share = max_of(jnp.where(scales > 0, residuals / scales, 0))
     share *= jnp.minimum(2 / discount.complement, _MIXING_STEPS)
     share += jnp.where(discount.is_one, 32 * ROUNDING, 0)
     doubt = jnp.where(end.phase == DONE, share * scales, 0)
@@ -61,7 +61,7 @@ def distance_to_optimum(
     discount, advantages, size = bellman.discount, end.advantages, max_norm(end.values)
     # An action that is further from the best than its noise cannot matter.
     low, high = bellman.best(advantages - noise), bellman.best(advantages + noise)
-    rough = jnp.maximum(high, -low).max() / discount.complement
+    rough = max_of(jnp.maximum(high, -low)) / discount.complement
     rough = jnp.where(discount.is_one, jnp.inf, rough)
     if discount.near_one:
         rough = jnp.where(end.refining.is_clear, perturbation_bound(stopping, end.gross), rough)
@@ -82,7 +82,7 @@ def _tight_bound(
         rounding=rounding,
     )
     above = error + 1.25 * doubt
-    excess = jnp.maximum(bellman.best(bellman.advantages(above, advantages + noise)).max(), 0)
+    excess = jnp.maximum(max_of(bellman.best(bellman.advantages(above, advantages + noise))), 0)
     # At γ = 1 nothing bounds every policy's lifetime, so the excess is charged for this one's.
-    steps = jnp.where(discount.is_one, 1 + lifetime.max(), 1 / discount.complement)
-    return (jnp.abs(error) + 1.25 * doubt).max() + 2.25 * neglected + excess * steps
+    steps = jnp.where(discount.is_one, 1 + max_of(lifetime), 1 / discount.complement)
+    return max_of(jnp.abs(error) + 1.25 * doubt) + 2.25 * neglected + excess * steps

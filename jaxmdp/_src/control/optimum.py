@@ -19,6 +19,7 @@ from jaxmdp._src.control.search_state import DONE, FAILED, LOOSE, Search
 from jaxmdp._src.model.policy import even_over
 from jaxmdp._src.support.batch import when
 from jaxmdp._src.support.bits import from_bits, to_bits
+from jaxmdp._src.support.reductions import any_of
 from jaxmdp._src.support.types import (
     ActionMask,
     Count,
@@ -97,7 +98,7 @@ def loose_optimum(
     """`find_optimum` by loose steps alone, and whether they were enough. Most often they are."""
     discount, is_unusual = whole.discount, whole.discount.is_near_one
     if dead_ends is not None:
-        is_unusual |= dead_ends.any()
+        is_unusual |= any_of(dead_ends)
     if start is not None:
         is_unusual |= ~start.is_loose
     usual, quick = replace(whole, discount=discount.below_one()), replace(stopping, is_final=False)
@@ -184,7 +185,7 @@ def find_optimum(
     advantages = jnp.where(whole.terminal[:, None], 0, end.advantages)
     table = values[:, None] + advantages
     # An action worth far less than its state has lost its digits in that sum.
-    has_cancelled = (bellman.legal & (jnp.abs(table) < 1e-6 * jnp.abs(values)[:, None])).any()
+    has_cancelled = any_of(bellman.legal & (jnp.abs(table) < 1e-6 * jnp.abs(values)[:, None]))
     table = when(
         has_cancelled, lambda: jnp.where(has_cancelled, bellman.lookahead(values), table), table
     )
@@ -222,4 +223,4 @@ def _endless_state(
         jnp.where(settled, -end.values - 1e-6 * end.gross, 0),
     )
     is_falling = doomed & whole.legal.any(axis=1) & ~has_survivor(doomed, whole.terminal)
-    return jnp.where((state < 0) & is_falling.any(), is_falling.argmax().astype(jnp.int32), state)
+    return jnp.where((state < 0) & any_of(is_falling), is_falling.argmax().astype(jnp.int32), state)

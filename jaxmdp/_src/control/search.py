@@ -16,8 +16,8 @@ from jaxmdp._src.control import exact_steps, loose_steps, search_tuning
 from jaxmdp._src.control.search_state import DONE, EXACT, LOOSE, Pacing, Refining, Search
 from jaxmdp._src.linear import solve
 from jaxmdp._src.linear.accuracy import ROUNDING
-from jaxmdp._src.support.arrays import max_norm
 from jaxmdp._src.support.batch import any_in_batch, when
+from jaxmdp._src.support.reductions import any_of, max_norm
 from jaxmdp._src.support.types import Count, Flag, PerState, Policy
 
 
@@ -67,7 +67,7 @@ def search(bellman: Bellman, stopping: Stopping, start: Search, until: Count) ->
         )
         rhs, sizes = jnp.where(is_loose, shortfall, sides[0]), sides[1]
         has_both_signs = when(
-            ~is_loose, lambda: (sizes != rhs).any() & (sizes != -rhs).any(), is_loose
+            ~is_loose, lambda: any_of(sizes != rhs) & any_of(sizes != -rhs), is_loose
         )
         slack = jnp.where(is_loose, loose_steps.slack(bellman, stopping, state.pacing), 0)
 

@@ -36,6 +36,7 @@ from jaxmdp._src.support.checks import (
 from jaxmdp._src.support.derivatives import undifferentiable_at
 from jaxmdp._src.support.entry import entry_point
 from jaxmdp._src.support.float64 import in_float64, usually
+from jaxmdp._src.support.reductions import all_of
 from jaxmdp._src.support.staging import in_stages, is_eager
 from jaxmdp._src.support.subnormal import at_least_subnormal
 from jaxmdp._src.support.types import Count, Input
@@ -174,7 +175,7 @@ def _solve(
         tables = tables_of(bellman, *optimum[:6])
     steps = optimum.status.steps
     usable = (
-        optimum.is_usable & problem.valid & stopping.is_valid & jnp.isfinite(optimum.values).all()
+        optimum.is_usable & problem.valid & stopping.is_valid & all_of(jnp.isfinite(optimum.values))
     )
     solution = Solution(*tables, optimum.status.bound, optimum.converged, steps)  # type: ignore[call-arg]
     usable &= problem.is_exact_at_one(

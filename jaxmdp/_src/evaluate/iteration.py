@@ -19,9 +19,10 @@ from jaxmdp._src.linear.preconditioner import Preconditioner
 from jaxmdp._src.linear.solvers import bicgstab
 from jaxmdp._src.linear.system import Equation
 from jaxmdp._src.linear.tuning import CACHE_ENTRIES
-from jaxmdp._src.support.arrays import is_integer, max_norm
+from jaxmdp._src.support.arrays import is_integer
 from jaxmdp._src.support.batch import any_in_batch
 from jaxmdp._src.support.float64 import in_float64
+from jaxmdp._src.support.reductions import all_of, max_norm, max_of
 from jaxmdp._src.support.types import Count, Flag, PerState, Scalar
 
 STEP_LIMITS = {"auto": 3, "direct": 3, "iterative": MOST_BACKUPS, "krylov": 100}
@@ -97,7 +98,7 @@ def iterate(
         if stopping.tol is None and not is_solved:
             left = lax.cond(any_in_batch(settled), unproven, lambda _, same: same, values, residual)
             residual = jnp.where(settled & (method == "krylov"), left, residual)
-            settled &= (left == 0).all()
+            settled &= all_of(left == 0)
         history = state.history
         history = (
             history.at[state.steps].set(max_norm(change), mode="drop") if len(history) else history
@@ -126,7 +127,7 @@ def iterate(
     size, chunk = max_norm(end.values), max(1, CACHE_ENTRIES // system.kernel.size)
     residual, noise = in_float64(_residual, equation, sizes, end.values, stopping, chunk=chunk)
 
-    rough = (jnp.abs(residual) + noise).max() * lifetime
+    rough = max_of(jnp.abs(residual) + noise) * lifetime
     arguments = system, stopping, (residual, noise, sizes), stopping.epsilon * size, factors
     bound = error_bound(stopping, discount, size, end.settled, rough, _tight_bound, *arguments)
     converged, usable = stopping.verdict(bound, end.settled, end.steps)
@@ -142,7 +143,7 @@ def _tight_bound(
     needs_gross = stopping.method in ("auto", "direct") and discount.near_one
     amounts = (residual, noise, sizes * discount.is_near_one)[: 2 + needs_gross]
     found, neglected = totals(system, *amounts, rounding=rounding, factors=factors)
-    bound = (jnp.abs(found[0]) + found[1]).max() + 2 * neglected
+    bound = max_of(jnp.abs(found[0]) + found[1]) + 2 * neglected
     if not needs_gross:
         return bound
     stable = jnp.where(discount.is_near_one, perturbation_bound(stopping, found[2]), bound)

@@ -8,6 +8,7 @@ from jaxtyping import Array, Int, Shaped
 
 from jaxmdp._src.kernels.kernel import Chain, Kernel
 from jaxmdp._src.support.arrays import take
+from jaxmdp._src.support.reductions import any_of
 from jaxmdp._src.support.types import ActionMask, StateMask
 
 
@@ -16,7 +17,7 @@ def fixed_point(step: Callable[[Array], Array], start: Shaped[Array, "..."]) -> 
 
     def advance(state: tuple[Array, Array]) -> tuple[Array, Array]:
         following = step(state[0])
-        return following, (following != state[0]).any()
+        return following, any_of(following != state[0])
 
     return lax.while_loop(lambda state: state[1], advance, (start, jnp.bool_(True)))[0]
 

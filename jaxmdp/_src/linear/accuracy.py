@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmdp._src.linear.system import Equation
+from jaxmdp._src.support.reductions import max_of
 from jaxmdp._src.support.types import Flag, PerState, Scalar
 
 TOLERANCE = {np.dtype(np.float32): 2e-7, np.dtype(np.float64): 1e-9}
@@ -46,7 +47,7 @@ def passes_in_norm(equation: Equation, residual: Scalar, size: Scalar) -> Flag:
 def passes_in_entries(equation: Equation, residual: PerState, x: PerState, size: Scalar) -> Flag:
     """Whether `residual` proves each entry of x accurate, or the caller has not asked for that."""
     allowed = allowance(jnp.abs(x) + jnp.abs(equation.rhs), size) + negligible(equation)
-    excess = (jnp.abs(residual) - equation.discount.complement * allowed).max()
+    excess = max_of(jnp.abs(residual) - equation.discount.complement * allowed)
     return (excess <= 0) | (equation.slack > 0)
 
 

@@ -16,6 +16,7 @@ from jaxmdp._src.linear.plan import ITERATIVE, Plan, Traits, plan
 from jaxmdp._src.support.arrays import is_integer
 from jaxmdp._src.support.batch import Batch, map_chunks
 from jaxmdp._src.support.platform import DEFERRED, Platform, deferred
+from jaxmdp._src.support.reductions import all_of, any_of
 from jaxmdp._src.support.types import Count
 
 
@@ -30,7 +31,7 @@ def solve_batch(batch: Batch, options: Options, platform: Platform) -> Attempt:
     blank = blank._replace(factors=options.keeps and options.keeps.blank(len(blank.solutions)))
     like = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, batch.sizes + leaf.shape), blank)
     return lax.cond(
-        system.discount.is_near_one.any(),
+        any_of(system.discount.is_near_one),
         lambda: deferred(_solve_by_plan, like, batch, options, DEFERRED),
         lambda: _solve_by_plan(usual_batch, options, platform),
     )
@@ -73,12 +74,7 @@ def _solve_by_plan(batch: Batch, options: Options, platform: Platform) -> Attemp
             group = Group(tasks, replace(options, keeps=None), on_cpu)
         if chosen.grouped_by != "batch" or (len(tasks) == 1 and chosen.apart):
             group = group.sharing_chain()
-        first, rest = chosen.split()
-        if platform.may_defer and rest.names:
-            quick = _follow(first, group)
-            found = _unless_certified(partial(deferred, _follow, quick, rest, group), quick)
-        else:
-            found = _follow(chosen, group)
+        found = _follow_lazily(chosen, group) if platform.may_defer else _follow(chosen, group)
         solutions = jnp.where(found.certified[:, None], found.solutions, jnp.nan)
         return _with_factors(found._replace(solutions=solutions), options)
 
@@ -96,6 +92,15 @@ def _follow(chosen: Plan, group: Group, so_far: Attempt | None = None) -> Attemp
     return so_far
 
 
+def _follow_lazily(chosen: Plan, group: Group) -> Attempt:
+    """Each solver after the first is compiled only when a member first needs it."""
+    first, *others = chosen.steps()
+    so_far = _follow(first, group)
+    for step in others:
+        so_far = _unless_certified(partial(deferred, _follow, so_far, step, group), so_far)
+    return so_far
+
+
 def _first(solver: Solver, group: Group) -> Attempt:
     nothing = _with_factors(group.no_attempt(), group.options)
 
@@ -106,7 +111,7 @@ def _first(solver: Solver, group: Group) -> Attempt:
     if known is None or solver not in ITERATIVE:
         return attempt()
     # Members were factored only because the same attempt failed on them.
-    return lax.cond(known.is_set.all(), lambda: nothing, attempt)
+    return lax.cond(all_of(known.is_set), lambda: nothing, attempt)
 
 
 def _next(solver: Solver, group: Group, so_far: Attempt) -> Attempt:
@@ -120,7 +125,7 @@ def _next(solver: Solver, group: Group, so_far: Attempt) -> Attempt:
 
 
 def _unless_certified(improve: Callable[[Attempt], Attempt], so_far: Attempt) -> Attempt:
-    return lax.cond(so_far.certified.all(), lambda old: old, improve, so_far)
+    return lax.cond(all_of(so_far.certified), lambda old: old, improve, so_far)
 
 
 def _one_by_one(solvers: tuple[Solver, ...], group: Group, so_far: Attempt | None) -> Attempt:

@@ -73,11 +73,9 @@ class Plan:
     def names(self) -> tuple[str, ...]:
         return tuple(solver.__name__ for solver in self.together + self.apart)
 
-    def split(self) -> tuple["Plan", "Plan"]:
-        """Its first solver, and the others."""
-        if self.together:
-            return Plan(self.together[:1]), Plan(self.together[1:], self.apart)
-        return Plan(apart=self.apart[:1]), Plan(apart=self.apart[1:])
+    def steps(self) -> list["Plan"]:
+        """A plan for each solver."""
+        return [Plan((one,)) for one in self.together] + [Plan((), (one,)) for one in self.apart]
 
 
 def plan(traits: Traits) -> Plan:

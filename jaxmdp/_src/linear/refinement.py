@@ -18,8 +18,8 @@ from jax import lax
 from jaxmdp._src.linear.accuracy import TOLERANCE, allowance, negligible
 from jaxmdp._src.linear.cancellation import is_lost
 from jaxmdp._src.linear.system import Equation
-from jaxmdp._src.support.arrays import max_norm
 from jaxmdp._src.support.batch import when
+from jaxmdp._src.support.reductions import all_of, any_of, max_norm, min_of
 from jaxmdp._src.support.types import Count, Flag, PerState, Scalar
 
 _LONGEST_ASSUMED = 1e10
@@ -63,7 +63,7 @@ def refine(
     `start` must be 0 wherever the solution is, or it takes many rounds to clear.
     """
     equation, discount = equation.magnified(), equation.discount
-    zeros, is_unpaid = jnp.zeros_like(start), (equation.rhs == 0).all()
+    zeros, is_unpaid = jnp.zeros_like(start), all_of(equation.rhs == 0)
 
     def advance(state: _Refinement) -> _Refinement:
         # A first pass solves for the expected number of steps, if the lifetime is not known.
@@ -112,12 +112,12 @@ def refine(
 
     is_due, lifetime = ~equation.has_bad_input & ~is_unpaid, 1 / discount.complement
     # Next to γ = 1, backups may have shifted the start by far more than the solution's size.
-    start = jnp.where(~discount.is_near_one & jnp.isfinite(start).all(), start * equation.unit, 0)
+    start = jnp.where(~discount.is_near_one & all_of(jnp.isfinite(start)), start * equation.unit, 0)
     first = _first_round(start, jnp.where(lifetime <= _LONGEST_ASSUMED, lifetime, jnp.inf), memory)
     last = lax.while_loop(unfinished, advance, first)
     solution, accepted = jnp.where(is_unpaid, 0, last.high + last.low), last.accepted
     if discount.near_one and not may_cancel:
-        has_both_signs = (equation.rhs > 0).any() & (equation.rhs < 0).any()
+        has_both_signs = any_of(equation.rhs > 0) & any_of(equation.rhs < 0)
         gross = last.lifetime * jnp.abs(equation.rhs)
         accepted &= ~(has_both_signs & is_lost(solution, equation.rhs, gross))
     return solution / equation.unit, accepted | (is_unpaid & discount.is_valid), last.memory
@@ -139,5 +139,5 @@ def _failing_part(
     allowed = (allowance(scale, size) + negligible(equation)) / lifetime + _UNDERFLOW
     fails_in_norm = ~(equation.norm(residual) <= goal)
     fails = (jnp.abs(residual) > allowed) & (equation.slack == 0)
-    wanted = jnp.where(fails_in_norm, 0.9 * goal, jnp.where(fails, allowed, jnp.inf).min() / 2)
+    wanted = jnp.where(fails_in_norm, 0.9 * goal, min_of(jnp.where(fails, allowed, jnp.inf)) / 2)
     return jnp.where(fails_in_norm | fails, residual, 0), wanted

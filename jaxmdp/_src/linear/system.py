@@ -10,8 +10,8 @@ from jaxtyping import Array, Bool, Float
 
 from jaxmdp._src.kernels import Chain, Kernel
 from jaxmdp._src.linear.discount import Discount
-from jaxmdp._src.support.arrays import max_norm
 from jaxmdp._src.support.batch import any_in_batch
+from jaxmdp._src.support.reductions import all_of, max_norm, sum_of
 from jaxmdp._src.support.types import (
     ActionMask,
     Flag,
@@ -104,7 +104,7 @@ class Equation:
 
     def norm(self, x: PerState) -> Scalar:
         """The norm in which `move` never grows a vector: error ≤ residual / (1 − γ) holds in it."""
-        return jnp.abs(x).sum() if self.transpose else max_norm(x)
+        return sum_of(jnp.abs(x)) if self.transpose else max_norm(x)
 
     def plain_residual(self, x: PerState) -> PerState:
         return self.rhs + self.step(x) - x
@@ -127,7 +127,7 @@ class Equation:
     @property
     def has_bad_input(self) -> Flag:
         """Whether the answer is NaN without any work."""
-        return ~(jnp.isfinite(self.rhs).all() & self.discount.is_valid)
+        return ~(all_of(jnp.isfinite(self.rhs)) & self.discount.is_valid)
 
 
 def moves_and_leaks(

@@ -25,13 +25,14 @@ from jaxmdp._src.sampling.episodes import (
 )
 from jaxmdp._src.sampling.simulation import read_key, seeded
 from jaxmdp._src.support import staging
-from jaxmdp._src.support.arrays import is_traced, max_norm, take
+from jaxmdp._src.support.arrays import is_traced, take
 from jaxmdp._src.support.batch import any_in_batch, even_parts
 from jaxmdp._src.support.checks import check_count, poison
 from jaxmdp._src.support.derivatives import with_derivative
 from jaxmdp._src.support.devices import split_rows
 from jaxmdp._src.support.entry import entry_point
 from jaxmdp._src.support.float64 import in_float64
+from jaxmdp._src.support.reductions import max_norm
 from jaxmdp._src.support.summary import result
 from jaxmdp._src.support.types import (
     Count,

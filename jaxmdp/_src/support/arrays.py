@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, Float, Int, PyTree, Shaped
 
 from jaxmdp._src.support.subnormal import is_subnormal
@@ -151,18 +152,30 @@ def cast_floats(tree: PyTree, dtype: Any) -> PyTree:
 def matmul(left: Float[Array, "..."], right: Float[Array, "..."]) -> Float[Array, "..."]:
     """A product that accelerators may not round to TF32 or bfloat16."""
     # A CPU never does, and asking it not to costs ten times the time in jaxlib 0.12.
-    exact = partial(jnp.matmul, precision=jax.lax.Precision.HIGHEST)
-    return jax.lax.platform_dependent(left, right, cpu=jnp.matmul, default=exact)
+    exact = partial(jnp.matmul, precision=lax.Precision.HIGHEST)
+    return lax.platform_dependent(left, right, cpu=jnp.matmul, default=exact)
 
 
 def dot(left: Float[Array, "N"], right: Float[Array, "N"]) -> Float[Array, ""]:
-    return jnp.vdot(left, right, precision=jax.lax.Precision.HIGHEST)
+    return jnp.vdot(left, right, precision=lax.Precision.HIGHEST)
+
+
+def item(table: Shaped[Array, "N ..."], index: Any) -> Shaped[Array, "..."]:
+    """`table[index]` for one index that is in range. It compiles to less than indexing does."""
+    return lax.dynamic_index_in_dim(table, index, 0, False, allow_negative_indices=False)
+
+
+def items(table: Shaped[Array, "N ..."], first: Any, count: int) -> Shaped[Array, "count ..."]:
+    """`table[first : first + count]`, moved back if it would pass the end."""
+    return lax.dynamic_slice_in_dim(table, first, count, 0, allow_negative_indices=False)
+
+
+def with_item(table: Shaped[Array, "N ..."], index: Any, value: Any) -> Shaped[Array, "N ..."]:
+    """`table` with `value` at `index`, or with the rows of `value` from there on."""
+    value = jnp.asarray(value, table.dtype)
+    return lax.dynamic_update_index_in_dim(table, value, index, 0, allow_negative_indices=False)
 
 
 def take(table: Shaped[Array, "N ..."], index: Int[Array, "..."]) -> Shaped[Array, "..."]:
     """`table[index]` for indices already known to be in range."""
     return table.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
-
-
-def max_norm(array: Float[Array, "..."]) -> Float[Array, ""]:
-    return jnp.abs(array).max()

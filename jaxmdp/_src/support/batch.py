@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, PyTree
 
+from jaxmdp._src.support.reductions import any_of
 from jaxmdp._src.support.types import Count, Flag, pytree, static
 
 
@@ -129,4 +130,4 @@ def when[T](flag: Flag, compute: Callable[[], T], otherwise: T) -> T:
 def _reduce_over_batch(
     size: int, batched: list[bool], flags: Bool[Array, "B"]
 ) -> tuple[Flag, bool]:
-    return any_in_batch(flags.any()), False
+    return any_in_batch(any_of(flags)), False

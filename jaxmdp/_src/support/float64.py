@@ -29,6 +29,7 @@ from jaxmdp._src.support.batch import Batch, map_range, when
 from jaxmdp._src.support.derivatives import with_derivative
 from jaxmdp._src.support.entry import without_mesh
 from jaxmdp._src.support.platform import DEFERRED, Platform, deferred
+from jaxmdp._src.support.reductions import all_of
 from jaxmdp._src.support.staging import is_eager
 from jaxmdp._src.support.types import Flag, pytree
 
@@ -218,9 +219,8 @@ class _Memberwise:
         if platform.may_defer and self.shortcut is not None:
             found, will_do = _Memberwise(self.shortcut, self.chunk)(batch, platform)
             rest = replace(batch, tree=(*batch.tree, found))
-            return lax.cond(
-                will_do.all(), lambda: found, lambda: deferred(_Finish(plain), found, rest, will_do)
-            )
+            finish = partial(deferred, _Finish(plain), found, rest, will_do)
+            return lax.cond(all_of(will_do), lambda: found, finish)
 
         def run(arguments: PyTree) -> PyTree:
             return _jitted(self.function)(*arguments)

@@ -8,6 +8,7 @@ import math
 from dataclasses import replace
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
@@ -18,7 +19,8 @@ from jaxmdp._src.linear import accuracy, tuning
 from jaxmdp._src.linear.group import Attempt, Group
 from jaxmdp._src.linear.solvers.series import common_rhs
 from jaxmdp._src.linear.system import Equation
-from jaxmdp._src.support.arrays import dot, matmul
+from jaxmdp._src.support.arrays import item, items, matmul, with_item
+from jaxmdp._src.support.reductions import min_of, sum_of
 from jaxmdp._src.support.types import Count, Flag, PerState, Scalar
 
 _BLOCK = 24
@@ -52,7 +54,7 @@ def arnoldi(group: Group, so_far: Attempt) -> Attempt:
     hardest = group.equation(jnp.where(complements > 0, complements, 2).argmin().astype(jnp.int32))
     seed = common_rhs(group)
     # The more uneven the seed, the smaller the least entry of a solution may be.
-    evenness = jnp.maximum(jnp.abs(seed).min() / hardest.norm(seed), 1e-6)
+    evenness = jnp.maximum(min_of(jnp.abs(seed)) / hardest.norm(seed), 1e-6)
     reduction = jnp.minimum(
         accuracy.TOLERANCE[hardest.dtype] / 2, accuracy.ENTRY_TOLERANCE * evenness
     ) * jnp.maximum(hardest.discount.complement, 1e-6)
@@ -88,30 +90,27 @@ def hessenberg(group: Group, so_far: Attempt) -> Attempt:
 
 def _krylov_basis(seed: PerState, hardest: Equation, reduction: Scalar, limit: int) -> Basis:
     """Add vectors until the residual of `seed` in the `hardest` equation falls by `reduction`."""
-    first = seed / jnp.sqrt(dot(seed, seed))
-    wanted = reduction * hardest.norm(first)
+    first = seed / jnp.sqrt(sum_of(seed**2))
+    wanted, places = reduction * hardest.norm(first), jnp.arange(limit + 1, dtype=jnp.int32)
 
-    def advance(state: tuple[Basis, PerState, Array]) -> tuple[Basis, PerState, Array]:
-        (vectors, columns, size, _), newest, shrinkage = state
-        vectors = vectors.at[size].set(newest)
+    def advance(state: tuple[Basis, PerState, Array, Flag]) -> tuple:
+        (vectors, columns, size, _), newest, shrinkage, _ = state
+        vectors = with_item(vectors, size, newest)
         rest, column = _orthogonalize(hardest.move(newest), vectors, size + 1)
-        length = jnp.sqrt(dot(rest, rest))
-        column = jnp.pad(column, (0, 1)).at[size + 1].set(length)
+        length = jnp.sqrt(sum_of(rest**2))
+        column = jnp.where(places == size + 1, length, jnp.pad(column, (0, 1)))
         # With j vectors, the residual is vector j over shrinkage[j], which needs no solve.
-        shrunk = (shrinkage[size] / hardest.discount.gamma - dot(column, shrinkage)) / length
-        basis = Basis(vectors, columns.at[size].set(column), size + 1, hardest.norm(rest))
-        return basis, rest / length, shrinkage.at[size + 1].set(shrunk)
-
-    def unfinished(state: tuple[Basis, PerState, Array]) -> Flag:
-        basis, newest, shrinkage = state
-        return (basis.size < limit) & (
-            hardest.norm(newest) > wanted * jnp.abs(shrinkage[basis.size])
-        )
+        weights = jnp.where(places == size, 1 / hardest.discount.gamma, 0) - column
+        shrunk = sum_of(weights * shrinkage) / length
+        basis = Basis(vectors, with_item(columns, size, column), size + 1, hardest.norm(rest))
+        is_short = basis.overhang > wanted * jnp.abs(shrunk) * length
+        return basis, rest / length, with_item(shrinkage, size + 1, shrunk), is_short
 
     empty = Basis(
         jnp.zeros((limit, len(seed))), jnp.zeros((limit, limit + 1)), jnp.int32(0), jnp.zeros(())
     )
-    return lax.while_loop(unfinished, advance, (empty, first, jnp.zeros(limit + 1).at[0].set(1)))[0]
+    start = empty, first, 1.0 * (places == 0), jnp.bool_(True)
+    return lax.while_loop(lambda state: state[3] & (state[0].size < limit), advance, start)[0]
 
 
 def _orthogonalize(
@@ -119,15 +118,15 @@ def _orthogonalize(
 ) -> tuple[PerState, Float[Array, "M"]]:
     """What is left of `vector` beside the first `size` of `vectors`, and its parts along them."""
     height = min(_BLOCK, len(vectors))
-    blocks = (size + height - 1) // height
+    blocks = lax.div(size + height - 1, jnp.int32(height))
 
     def remove(step: Count, state: tuple[PerState, Array]) -> tuple[PerState, Array]:
         rest, column = state
-        first = step % blocks * height
-        block = lax.dynamic_slice_in_dim(vectors, first, height)
+        first = lax.rem(step, blocks) * height
+        block = items(vectors, first, height)
         parts = matmul(block, rest)
-        total = lax.dynamic_slice_in_dim(column, first, height) + parts
-        return rest - matmul(parts, block), lax.dynamic_update_slice_in_dim(column, total, first, 0)
+        total = items(column, first, height) + parts
+        return rest - matmul(parts, block), with_item(column, first, total)
 
     # One pass leaves rounding errors that grow as the basis converges.
     return lax.fori_loop(jnp.int32(0), 2 * blocks, remove, (vector, jnp.zeros(len(vectors))))
@@ -140,53 +139,56 @@ def _solve_in_basis(basis: Basis, group: Group) -> Attempt:
     # Outside these states every solution is exactly 0.
     support = fixed_point(lambda seen: seen | (shared.move(1.0 * seen) > 0), sources.any(axis=0))
 
-    def solve(index: Count) -> Attempt:
-        equation = group.equation(index)
-        gamma, parts = equation.discount.gamma, matmul(vectors, equation.rhs)
-        weights = _solve_shifted(columns[:, :-1], size, gamma, parts)
-        x = jnp.where(support, matmul(weights, vectors), 0)
-        outside = equation.norm(equation.rhs - matmul(parts, vectors))
-        norms = outside + gamma * jnp.abs(weights[size - 1]) * overhang, equation.norm(x)
-        least = jnp.where(support, jnp.abs(x) + jnp.abs(equation.rhs), jnp.inf).min()
-        certified = accuracy.passes_in_norm(equation, *norms) & ~equation.discount.is_one
-        return Attempt(x, certified & accuracy.norm_proves_entries(equation, *norms, least))
+    rhs, gammas = group.map(lambda i: ((e := group.equation(i)).rhs, e.discount.gamma))
+    parts = matmul(rhs, vectors.T)
+    weights = _solve_shifted(columns[:, :-1], size, gammas, parts.T)
+    solutions = jnp.where(support, matmul(weights.T, vectors), 0)
+    overhangs = gammas * jnp.abs(item(weights, size - 1)) * overhang
 
-    return group.map(solve)
+    def is_certified(index: Count, x: PerState, outside: PerState, overhang: Scalar) -> Flag:
+        equation = group.equation(index)
+        norms = equation.norm(outside) + overhang, equation.norm(x)
+        least = min_of(jnp.where(support, jnp.abs(x) + jnp.abs(equation.rhs), jnp.inf))
+        in_norm = accuracy.passes_in_norm(equation, *norms) & ~equation.discount.is_one
+        return in_norm & accuracy.norm_proves_entries(equation, *norms, least)
+
+    rows = jnp.arange(group.count), solutions, rhs - matmul(parts, vectors), overhangs
+    return Attempt(solutions, jax.vmap(is_certified)(*rows))
 
 
 def _solve_shifted(
-    columns: Float[Array, "M M"], size: Count, gamma: Scalar, rhs: Float[Array, "M"]
-) -> Float[Array, "M"]:
+    columns: Float[Array, "M M"], size: Count, gammas: Float[Array, "B"], rhs: Float[Array, "M B"]
+) -> Float[Array, "M B"]:
     """Solve (I − γH) y = rhs in its leading `size` rows, in O(M) memory for each γ.
 
     Rotations of neighbouring columns, from the last to the first, make the matrix triangular one
     column at a time, and back substitution uses each column as soon as it is finished.
     """
-    rows = jnp.arange(len(rhs), dtype=jnp.int32)
+    rows = jnp.arange(len(rhs), dtype=jnp.int32)[:, None]
 
     def column(k: Count) -> Array:
-        return jnp.where(rows == k, 1.0, 0.0) - gamma * columns[k]
+        return jnp.where(rows == k, 1.0, 0.0) - gammas[None] * item(columns, k)[:, None]
 
-    def triangulate(step: Count, state: tuple[Array, ...]) -> tuple[Array, ...]:
-        working, rest, rotations = state
-        k = size - 1 - step
-        before = jnp.maximum(k - 1, 0)
-        below = jnp.where(k > 0, -gamma * columns[before, k], 0)
-        length = jnp.sqrt(working[k] ** 2 + below**2)
-        cosine, sine, unknown = working[k] / length, below / length, rest[k] / length
-        left = column(before)
+    def triangulate(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        k, working, rest, rotations = state
+        left, pivot = column(jnp.maximum(k - 1, 0)), item(working, k)
+        below = jnp.where(k > 0, item(left, k), 0)
+        rotation = jnp.stack([pivot, below, item(rest, k)]) / jnp.sqrt(pivot**2 + below**2)[None]
+        cosine, sine, unknown = lax.optimization_barrier(rotation)[:, None]
         return (
+            k - 1,
             cosine * left - sine * working,
             rest - unknown * (cosine * working + sine * left),
-            rotations.at[k].set(jnp.stack([cosine, sine, unknown])),
+            with_item(rotations, k, rotation),
         )
 
-    identity = jnp.zeros((len(rhs), 3)).at[:, 0].set(1)
-    rotations = lax.fori_loop(jnp.int32(0), size, triangulate, (column(size - 1), rhs, identity))[2]
+    def rotate_back(k: Count, weights: Array) -> Array:
+        """Row k − 1 holds what has been carried so far."""
+        (cosine, sine, unknown), carried = item(rotations, k), item(weights, k - 1)
+        pair = jnp.stack([cosine * carried + sine * unknown, cosine * unknown - sine * carried])
+        return with_item(weights, k - 1, pair)
 
-    def rotate_back(carried: Scalar, rotation: Array) -> tuple[Scalar, Scalar]:
-        cosine, sine, unknown = rotation
-        return cosine * unknown - sine * carried, cosine * carried + sine * unknown
-
-    last, weights = lax.scan(rotate_back, rotations[0, 0] * rotations[0, 2], rotations[1:])
-    return jnp.append(weights, last)
+    start = size - 1, column(size - 1), rhs, jnp.zeros((len(rhs), 3, len(gammas)))
+    rotations = lax.while_loop(lambda state: state[0] >= 0, triangulate, start)[3]
+    first = jnp.where(rows == 0, rotations[:1, 0] * rotations[:1, 2], 0)
+    return lax.fori_loop(jnp.int32(1), size, rotate_back, first)

@@ -16,6 +16,7 @@ from jaxmdp._src.linear.cancellation import survives_cancelling
 from jaxmdp._src.linear.group import Attempt, Group, action_weights
 from jaxmdp._src.linear.system import moves_and_leaks
 from jaxmdp._src.support.batch import map_chunks
+from jaxmdp._src.support.reductions import any_of
 from jaxmdp._src.support.types import Count
 
 
@@ -39,7 +40,7 @@ def gth(group: Group, so_far: Attempt) -> Attempt:
         if excluded is None or len(members) == 1:
             tableaux = build(excluded)
         else:
-            tableaux = lax.cond(excluded.any(), lambda: build(excluded), lambda: build(None))
+            tableaux = lax.cond(any_of(excluded), lambda: build(excluded), lambda: build(None))
         solutions, certified = _eliminate(tableaux, transpose), jnp.ones(len(members), bool)
         if not group.options.may_cancel:
             certified = survives_cancelling(solve_again, rhs, solutions, discounts)

@@ -9,8 +9,8 @@ from jaxmdp._src.linear.accuracy import ROUNDING
 from jaxmdp._src.linear.cancellation import survives_cancelling
 from jaxmdp._src.linear.factors import Factors
 from jaxmdp._src.linear.group import Attempt, Group
-from jaxmdp._src.support.arrays import max_norm
 from jaxmdp._src.support.batch import when
+from jaxmdp._src.support.reductions import max_norm
 from jaxmdp._src.support.types import Count, Flag
 
 _SLACK_REACH = 1e-8

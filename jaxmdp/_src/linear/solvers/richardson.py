@@ -15,6 +15,7 @@ from jaxmdp._src.linear.accuracy import norm_goal, passes_in_entries, passes_in_
 from jaxmdp._src.linear.group import Attempt, Group
 from jaxmdp._src.linear.system import Equation
 from jaxmdp._src.support.batch import any_in_batch, when
+from jaxmdp._src.support.reductions import min_of, sum_of
 from jaxmdp._src.support.types import Count, Flag, PerState, Scalar
 
 _TYPICAL_REDUCTION = 1e-12
@@ -69,7 +70,7 @@ class _Iterate(NamedTuple):
 
 
 def _has_no_zero(state: _Iterate) -> Flag:
-    return (jnp.abs(state.solution) + jnp.abs(state.change)).min() > 0
+    return min_of(jnp.abs(state.solution) + jnp.abs(state.change)) > 0
 
 
 def _back_up(
@@ -98,9 +99,9 @@ def _back_up(
             x, change = pair
             if equation.transpose:
                 scaled = stay * change
-                change = scaled + (lifetime * change.sum() - scaled.sum()) * sources
+                change = scaled + (lifetime * sum_of(change) - sum_of(scaled)) * sources
             else:
-                mean = jnp.where(is_reached, change.mean(), 0)
+                mean = jnp.where(is_reached, sum_of(change) / len(change), 0)
                 change = stay * (change - mean) + lifetime * mean
             x = equation.restrict(x + change)
             for _ in range(plain_steps):

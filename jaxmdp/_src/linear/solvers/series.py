@@ -20,6 +20,7 @@ from jaxmdp._src.linear.accuracy import (
 )
 from jaxmdp._src.linear.group import Attempt, Group
 from jaxmdp._src.support.arrays import dot, matmul
+from jaxmdp._src.support.reductions import all_of, any_of, max_of, min_of
 from jaxmdp._src.support.types import Count, Flag, PerState
 
 _MAX_BLOCK = 64
@@ -46,7 +47,7 @@ def power_series(group: Group, so_far: Attempt) -> Attempt:
     def compare(index: Count) -> tuple[Array, ...]:
         rhs, discount = (equation := group.equation(index)).rhs, equation.discount
         multiple = dot(rhs, seed) / dot(seed, seed)
-        is_along = (jnp.abs(rhs - multiple * seed) <= 1e-13 * jnp.abs(rhs)).all()
+        is_along = all_of(jnp.abs(rhs - multiple * seed) <= 1e-13 * jnp.abs(rhs))
         return discount.gamma, multiple / discount.complement, is_along & ~discount.is_one
 
     gammas, factors, is_fit = group.map(compare)
@@ -67,7 +68,7 @@ def power_series(group: Group, so_far: Attempt) -> Attempt:
         def judge(row: tuple[Count, PerState]) -> tuple[Flag, Flag]:
             index, x = row
             equation, size = group.equation(index), shared.norm(x)
-            least = jnp.abs(x).min()
+            least = min_of(jnp.abs(x))
             entries_pass = lax.cond(
                 norm_proves_entries(equation, residuals[index], size, least),
                 lambda: True,
@@ -83,7 +84,7 @@ def power_series(group: Group, so_far: Attempt) -> Attempt:
 
     def unfinished(state: _Sum) -> Flag:
         left = is_fit & ~state.is_close & ~so_far.certified
-        return left.any() & (state.terms < terms_each * left.sum() + 4 * block)
+        return any_of(left) & (state.terms < terms_each * left.sum() + 4 * block)
 
     unknown = so_far.certified
     empty = _Sum(jnp.zeros(()), unknown, unknown, seed, jnp.zeros_like(seed), jnp.int32(0))
@@ -98,9 +99,9 @@ def common_rhs(group: Group) -> PerState:
 
         def rank(index: Count) -> Array:
             equation = group.equation(index)
-            is_unusable = equation.has_bad_input | (equation.rhs == 0).all()
+            is_unusable = equation.has_bad_input | all_of(equation.rhs == 0)
             return jnp.where(is_unusable, 2, equation.discount.gamma)
 
         rhs = group.task(group.map(rank).argmin().astype(jnp.int32)).rhs
-    size = jnp.abs(rhs).max()
+    size = max_of(jnp.abs(rhs))
     return jnp.where(size > 0, rhs / size, 1).ravel()
