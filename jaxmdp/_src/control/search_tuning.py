@@ -15,6 +15,10 @@ BACKUPS_PER_STEP = 8
 """About what one loose step costs."""
 SPARSE_LOOKAHEAD = 64
 """An exact sparse solve costs at least this many backups."""
+LARGEST_COMPONENT = 0.9
+"""A model is solved by components if none has a larger share of its states."""
+MOST_ORDERED_STEPS = 200
+"""Policy iteration on one component seldom takes a tenth of this, unless rounding makes it cycle."""
 
 
 def settling(num_actions: int) -> float:

@@ -8,6 +8,7 @@ from jaxtyping import Array, Bool, Float
 
 from jaxmdp._src.linear.discount import Discount
 from jaxmdp._src.support.batch import when
+from jaxmdp._src.support.types import Flag
 
 type Columns = Float[Array, "S *B"]
 
@@ -21,6 +22,10 @@ def is_lost(solution: Columns, rhs: Columns, gross: Columns) -> Bool[Array, "*B"
     return size < _LEAST_SHARE * gross.max(axis=0)
 
 
+def may_be_lost(discount: Discount) -> Flag:
+    return (discount.complement < _LEAST_SHARE).any()
+
+
 def survives_cancelling(
     solve: Callable[[Columns], Columns], rhs: Columns, solution: Columns, discount: Discount
 ) -> Bool[Array, "*B"]:
@@ -28,5 +33,4 @@ def survives_cancelling(
     every = jnp.ones(rhs.shape[1:], bool)
     if not discount.near_one:
         return every
-    is_at_risk = (discount.complement < _LEAST_SHARE).any()
-    return when(is_at_risk, lambda: ~is_lost(solution, rhs, solve(jnp.abs(rhs))), every)
+    return when(may_be_lost(discount), lambda: ~is_lost(solution, rhs, solve(jnp.abs(rhs))), every)

@@ -39,6 +39,13 @@ FEWEST_BACKUPS = 25
 SOLVES_PER_PRODUCT = 8
 """A matrix product with this many columns takes twice as long as with one."""
 
+ELIMINATION_WORK = 400
+"""Scalar elimination does about this many steps in the time that a sparse LU takes for a state."""
+ELIMINATION_GRACE = 500
+"""The states' worth of work that it may be ahead of that, which is what calling SciPy costs."""
+SPARE_FILL = 2**16
+"""The entries by which its factors may outgrow the matrix."""
+
 FULL_BASIS_GAMMAS = 40
 """A Hessenberg reduction takes about as long as this many LU factorisations."""
 SHARED_BASIS_STATES = 1600
