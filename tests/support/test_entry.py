@@ -99,11 +99,11 @@ def test_export_for_two_platforms_in_float32(float32):
 def test_only_a_plain_cpu_program_may_call_the_host():
     primitive, seen = float64_primitive("probe"), []
 
-    def inner(batch, *, on_cpu, may_call_host):
-        seen.append(may_call_host)
+    def inner(batch, platform):
+        seen.append(platform.may_call_host)
         return batch.tree
 
-    def outer(batch, **_):
+    def outer(batch, _):
         return bind(primitive, inner, batch.tree, batch.tree)
 
     program, x = jax.jit(lambda x: bind(primitive, outer, x, x)), jnp.ones(())

@@ -65,12 +65,8 @@ def _if_one[T](
 def system_of(kernel: Kernel, policy: Policy, discount: Discount) -> System:
     """I − γP for `policy`, which at γ = 1 is stopped at its recurrent states."""
     nowhere = jnp.zeros(kernel.shape[0], bool) if discount.near_one else None
-    recurrent = _if_one(discount, _recurrent_states, kernel, policy, otherwise=nowhere)
+    recurrent = _if_one(discount, recurrent_states, kernel, policy, otherwise=nowhere)
     return System(kernel, policy, discount, recurrent)
-
-
-def _recurrent_states(kernel: Kernel, policy: Policy) -> StateMask:
-    return recurrent_states(kernel.under(policy))
 
 
 def upsetting_actions(system: System, rewards: PerAction) -> ActionMask:
@@ -164,7 +160,7 @@ def without_new_loops(bellman: Bellman, policy: Policy, before: Policy) -> Syste
         return system_of(kernel, policy, discount)
 
     def undo(state: tuple[Actions, StateMask, Flag]) -> tuple[Actions, StateMask, Flag]:
-        recurrent = _recurrent_states(kernel, state[0])
+        recurrent = recurrent_states(kernel, state[0])
         closes = recurrent & (state[0] != before) & discount.is_one
         return jnp.where(closes, before, state[0]), recurrent, any_of(closes)
 

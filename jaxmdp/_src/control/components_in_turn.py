@@ -29,9 +29,16 @@ def iterate_in_turn(
         rewards: −inf for an action that is not allowed.
         policy: where to start.
     """
-    memory, (size, num_actions), rewards = Memory(), rewards.shape, take(rewards, order.states).ravel()
+    memory, (size, num_actions), rewards = (
+        Memory(),
+        rewards.shape,
+        take(rewards, order.states).ravel(),
+    )
     x = memory.cells(jnp.zeros(size))
-    rows = memory.cells(jnp.arange(size, dtype=jnp.uint32) * num_actions + take(policy, order.states).astype(jnp.uint32))
+    rows = memory.cells(
+        jnp.arange(size, dtype=jnp.uint32) * num_actions
+        + take(policy, order.states).astype(jnp.uint32)
+    )
 
     def span(row: Index) -> tuple[Index, Index]:
         return memory.read(graph.starts, row), memory.read(graph.starts, row + 1)
@@ -53,7 +60,9 @@ def iterate_in_turn(
             value = total / leaving
             score = value + jnp.where(row == own, _MARGIN, 0) * gross / leaving
             is_better = score > best[0]
-            return tuple(jnp.where(is_better, *two) for two in zip((score, value, row), best, strict=True))
+            return tuple(
+                jnp.where(is_better, *two) for two in zip((score, value, row), best, strict=True)
+            )
 
         first, nothing = own - own % num_actions, jnp.float64(-jnp.inf)
         _, x[place], row = memory.loop(first, first + num_actions, weigh, (nothing, nothing, own))

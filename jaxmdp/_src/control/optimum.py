@@ -73,6 +73,25 @@ class Optimum(NamedTuple):
     status: Status
 
 
+class Job(NamedTuple):
+    bellman: Bellman
+    dead_ends: StateMask | None
+    stopping: Stopping
+    start: Checkpoint | None
+    budget: Count | None
+    """The most steps to take from `start`."""
+    is_ordered: Flag | bool = False
+    """Whether the model is to be solved by its components, so that loose steps would be wasted."""
+
+    @property
+    def may_doom(self) -> bool:
+        return self.bellman.discount.near_one or self.dead_ends is not None
+
+    @property
+    def normalized(self) -> Bellman:
+        return self.bellman.normalized() if self.stopping.dtype == np.float32 else self.bellman
+
+
 def step_limit(stopping: Stopping, num_states: int) -> int:
     """Where a search gives up, unless the caller set `max_steps`."""
     return MOST_BACKUPS if stopping.method == "value_iteration" else 1000 + 10 * num_states
@@ -88,44 +107,28 @@ def discounted_policy(bellman: Bellman) -> Policy:
     return search(bellman, stopping, start, jnp.int32(step_limit(stopping, len(actions)))).policy
 
 
-def loose_optimum(
-    whole: Bellman,
-    dead_ends: StateMask | None,
-    stopping: Stopping,
-    start: Checkpoint | None,
-    budget: Count | None,
-) -> tuple[Optimum, Flag]:
+def loose_optimum(job: Job) -> tuple[Optimum, Flag]:
     """`find_optimum` by loose steps alone, and whether they were enough. Most often they are."""
-    discount, is_unusual = whole.discount, whole.discount.is_near_one
-    if dead_ends is not None:
-        is_unusual |= any_of(dead_ends)
+    whole, start = job.bellman, job.start
+    is_unusual = whole.discount.is_near_one | job.is_ordered
+    if job.dead_ends is not None:
+        is_unusual |= any_of(job.dead_ends)
     if start is not None:
         is_unusual |= ~start.is_loose
-    usual, quick = replace(whole, discount=discount.below_one()), replace(stopping, is_final=False)
-    found = find_optimum(usual, None, quick, start, budget, is_idle=is_unusual)
+    usual = replace(whole, discount=whole.discount.below_one())
+    quick = Job(usual, None, replace(job.stopping, is_final=False), start, job.budget)
+    found = find_optimum(quick, is_idle=is_unusual)
     status = found.status
     has_paused = status.checkpoint.is_loose & ~status.is_over
-    if discount.near_one or dead_ends is not None:
-        found = found._replace(safe=whole.legal)
     if start is not None:
         checkpoint = jax.tree.map(partial(jnp.where, is_unusual), start, status.checkpoint)
-        found = found._replace(status=status._replace(checkpoint=checkpoint))
+        status = status._replace(checkpoint=checkpoint)
+    found = found._replace(safe=whole.legal if job.may_doom else None, status=status)
     return found, ~is_unusual & (found.is_usable | has_paused)
 
 
-def find_optimum(
-    whole: Bellman,
-    dead_ends: StateMask | None,
-    stopping: Stopping,
-    start: Checkpoint | None,
-    budget: Count | None,
-    so_far: Optimum | None = None,
-    *,
-    is_idle: Flag | bool = False,
-) -> Optimum:
-    """Search for at most `budget` steps, from where `loose_optimum` got to, or else `start`."""
-    start = start if so_far is None else so_far.status.checkpoint
-    whole = whole.normalized() if stopping.dtype == np.float32 else whole
+def find_optimum(job: Job, *, is_idle: Flag | bool = False) -> Optimum:
+    whole, (_, dead_ends, stopping, start, budget, _) = job.normalized, job
     kernel, discount = whole.kernel, whole.discount
     alive = whole.legal
     if dead_ends is not None:
@@ -138,7 +141,7 @@ def find_optimum(
         (alive, jnp.zeros(kernel.shape[0], jnp.int32)),
     )
     doomed = ~safe.any(axis=1)
-    safe = safe if discount.near_one or dead_ends is not None else None
+    safe = safe if job.may_doom else None
     bellman = whole.confined(safe)
     policy = (
         even_over(bellman.legal)
@@ -180,26 +183,21 @@ def find_optimum(
     )
     checkpoint = Checkpoint(to_bits(end.values), end.evaluated, end.phase == LOOSE, end.steps)
     status = Status(checkpoint, end.steps, bound, endless_state, survives, is_over)
+    return Optimum(*tables_from(bellman, end), optimal, safe, converged, usable, status)
 
-    values = jnp.where(whole.terminal, 0, end.values)
-    advantages = jnp.where(whole.terminal[:, None], 0, end.advantages)
+
+def tables_from(
+    bellman: Bellman, end: Search
+) -> tuple[PerState, PerAction, PerAction | None, Policy]:
+    values = jnp.where(bellman.terminal, 0, end.values)
+    advantages = jnp.where(bellman.terminal[:, None], 0, end.advantages)
     table = values[:, None] + advantages
     # An action worth far less than its state has lost its digits in that sum.
     has_cancelled = any_of(bellman.legal & (jnp.abs(table) < 1e-6 * jnp.abs(values)[:, None]))
     table = when(
         has_cancelled, lambda: jnp.where(has_cancelled, bellman.lookahead(values), table), table
     )
-    return Optimum(
-        values,
-        table,
-        advantages if whole.is_soft else None,
-        end.policy,
-        optimal,
-        safe,
-        converged,
-        usable,
-        status,
-    )
+    return values, table, advantages if bellman.is_soft else None, end.policy
 
 
 def _endless_state(

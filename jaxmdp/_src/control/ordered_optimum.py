@@ -17,16 +17,18 @@ from jaxmdp._src.bellman.operator import Bellman
 from jaxmdp._src.bellman.stopping import Stopping
 from jaxmdp._src.control import search_tuning as tuning
 from jaxmdp._src.control.components_in_turn import iterate_in_turn
+from jaxmdp._src.control.optimality import optimal_actions
+from jaxmdp._src.control.optimum import Job, Optimum, Status, tables_from
+from jaxmdp._src.control.search_state import DONE, Search
 from jaxmdp._src.kernels.components import Components, Graph
 from jaxmdp._src.linear.accuracy import ENTRY_TOLERANCE, TOLERANCE
-from jaxmdp._src.support.arrays import take
 from jaxmdp._src.support.reductions import all_of, any_of, max_norm, max_of
 from jaxmdp._src.support.types import Actions, Count, Flag, PerAction, PerState, Scalar
 
 _LEAST_LEAK = 1e-150
 _SLACK = 1e-17
 """The little more, as a share of each state's gross."""
-_VALUES, _GROSS, _ERROR, _DONE = map(np.int32, range(4))
+_VALUES, _GROSS, _ERROR, _OVER = map(np.int32, range(4))
 
 
 class Proven(NamedTuple):
@@ -46,7 +48,26 @@ def is_nearly_acyclic(bellman: Bellman) -> Flag:
     return (order.ends - order.firsts).max() <= tuning.LARGEST_COMPONENT * size
 
 
-def ordered_optimum(bellman: Bellman, stopping: Stopping) -> Proven:
+def ordered_optimum(job: Job) -> tuple[Optimum, Flag]:
+    """An optimum, and whether it was proved. Only the first stage of a search makes the attempt."""
+    assert job.start is not None
+    bellman, stopping, is_due = job.normalized, job.stopping, job.start.steps == 0
+    if job.dead_ends is not None:
+        is_due &= ~any_of(job.dead_ends)
+    values, policy, advantages, noise, gross, bound, steps, is_proven = _prove(
+        bellman, stopping, is_due
+    )
+    if stopping.tol is not None:
+        is_proven &= bound <= stopping.tol
+    end = Search(values, advantages, policy, policy, gross, jnp.zeros(()), DONE, steps)
+    status = Status(job.start, steps, bound, jnp.int32(-1), is_proven, is_proven)
+    optimal, safe = optimal_actions(bellman, end, noise), bellman.legal if job.may_doom else None
+    return Optimum(
+        *tables_from(bellman, end), optimal, safe, is_proven, is_proven, status
+    ), is_proven
+
+
+def _prove(bellman: Bellman, stopping: Stopping, is_due: Flag) -> Proven:
     discount, legal, (size, num_actions) = bellman.discount, bellman.legal, bellman.kernel.shape
     weights = discount.gamma * legal / (1 if bellman.row_sums is None else bellman.row_sums)
     graph = Graph.of(bellman.kernel, weights)
@@ -59,7 +80,7 @@ def ordered_optimum(bellman: Bellman, stopping: Stopping) -> Proven:
     coarseness = stopping.epsilon / float(np.finfo(np.float64).eps)
 
     def raised(found: Proven) -> PerAction:
-        """Rewards whose best total bounds `coarseness` times the error, and the model's rounding."""
+        """Rewards whose best total bounds the model's rounding, and the magnified error."""
         is_own = jnp.arange(num_actions)[None] == found.policy[:, None]
         gains = jnp.where(is_own, jnp.abs(found.advantages), found.advantages)
         doubt = found.noise / (2 * stopping.epsilon + bellman.arithmetic_error)
@@ -84,7 +105,7 @@ def ordered_optimum(bellman: Bellman, stopping: Stopping) -> Proven:
         found = found._replace(
             gross=jnp.where(stage == _GROSS, x, found.gross), is_certified=steps > 0
         )
-        stage = jnp.where(steps > 0, stage + 1 + ((stage == _VALUES) & ~has_both_signs), _DONE)
+        stage = jnp.where(steps > 0, stage + 1 + ((stage == _VALUES) & ~has_both_signs), _OVER)
         is_own = jnp.arange(num_actions)[None] == found.policy[:, None]
         rewards = lax.switch(
             stage - _GROSS,
@@ -98,12 +119,14 @@ def ordered_optimum(bellman: Bellman, stopping: Stopping) -> Proven:
 
     zeros, actions = jnp.zeros(size), jnp.zeros(size, jnp.int32)
     nothing = Proven(zeros, actions, paid, paid, zeros, leak, jnp.int32(0), jnp.bool_(False))
-    start = _VALUES, paid, nothing, zeros
-    _, rewards, found, error = lax.while_loop(lambda state: state[0] < _DONE, advance, start)
+    start = jnp.where(is_due, _VALUES, _OVER), paid, nothing, zeros
+    _, rewards, found, error = lax.while_loop(lambda state: state[0] < _OVER, advance, start)
 
     largest, error = max_of(error), jnp.maximum(error, 0)
     gains = bellman.advantages(error, rewards - slack(found) / 2)
-    allowed = jnp.minimum(ENTRY_TOLERANCE * found.gross, TOLERANCE[stopping.dtype] * max_norm(found.values))
+    allowed = jnp.minimum(
+        ENTRY_TOLERANCE * found.gross, TOLERANCE[stopping.dtype] * max_norm(found.values)
+    )
     is_certified = found.is_certified & all_of(~legal | (gains <= 0))
     is_certified &= all_of(error <= coarseness * allowed) & (max_of(found.gross) < 1e100)
     bound = SAFETY * largest + (stopping.epsilon + 2e-16) * max_norm(found.values)

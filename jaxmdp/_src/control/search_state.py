@@ -58,5 +58,5 @@ class Search(NamedTuple):
     """How far the rounding of loose steps may have moved the advantages. 0 after any other step."""
     phase: Count
     steps: Count
-    pacing: Pacing
-    refining: Refining
+    pacing: Pacing = None  # type: ignore[assignment]
+    refining: Refining = None  # type: ignore[assignment]

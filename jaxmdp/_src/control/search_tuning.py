@@ -18,7 +18,7 @@ SPARSE_LOOKAHEAD = 64
 LARGEST_COMPONENT = 0.9
 """A model is solved by components if none has a larger share of its states."""
 MOST_ORDERED_STEPS = 200
-"""Policy iteration on one component seldom takes a tenth of this, unless rounding makes it cycle."""
+"""Policy iteration on a component takes far fewer, unless rounding makes it cycle."""
 
 
 def settling(num_actions: int) -> float:

@@ -20,7 +20,8 @@ from jaxmdp._src.bellman.stopping import Stopping
 from jaxmdp._src.control import search_tuning as tuning
 from jaxmdp._src.control.implicit import differentiable
 from jaxmdp._src.control.induction import backward_induction
-from jaxmdp._src.control.optimum import Checkpoint, Status, find_optimum, loose_optimum, step_limit
+from jaxmdp._src.control.optimum import Checkpoint, Job, Status, step_limit
+from jaxmdp._src.control.route import optimum_of
 from jaxmdp._src.control.solution import Solution, tables_of
 from jaxmdp._src.model import MDP
 from jaxmdp._src.model.policy import even_over
@@ -35,7 +36,6 @@ from jaxmdp._src.support.checks import (
 )
 from jaxmdp._src.support.derivatives import undifferentiable_at
 from jaxmdp._src.support.entry import entry_point
-from jaxmdp._src.support.float64 import in_float64, usually
 from jaxmdp._src.support.reductions import all_of
 from jaxmdp._src.support.staging import in_stages, is_eager
 from jaxmdp._src.support.subnormal import at_least_subnormal
@@ -163,12 +163,7 @@ def _solve(
         optimum = backward_induction(problem, stopping)
         tables = jax.vmap(partial(tables_of, bellman))(*optimum[:6])
     else:
-        arguments = bellman, problem.dead_ends, stopping, start, budget
-        chunk = tuning.searches_together(bellman.kernel)
-        if bellman.discount.near_one and not bellman.discount.is_traced:
-            optimum = in_float64(find_optimum, *arguments, chunk=chunk)
-        else:
-            optimum = usually(loose_optimum, find_optimum, *arguments, chunk=chunk)
+        optimum = optimum_of(Job(bellman, problem.dead_ends, stopping, start, budget))
         found = differentiable(optimum[:3], optimum.policy, bellman.confined(optimum.safe))
         found = jax.tree.map(partial(undifferentiable_at, ~optimum.converged), found)
         optimum = optimum._replace(values=found[0], action_values=found[1], advantages=found[2])

@@ -4,14 +4,15 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array, Float, UInt32
 
 from jaxmdp._src.kernels.kernel import Kernel
 from jaxmdp._src.support.arrays import take
-from jaxmdp._src.support.scalar_code import ZERO, Cells, Index, Memory
-from jaxmdp._src.support.types import PerAction, Scalar
+from jaxmdp._src.support.scalar_code import ZERO, Index, Memory
+from jaxmdp._src.support.types import PerAction, Scalar, StateMask
 
+DEPTH_FIRST_FROM = 256
+"""With fewer states, passes over the whole kernel are as quick, and can be batched."""
 _PLACED = np.uint32(2**32 - 1)
 
 
@@ -28,7 +29,11 @@ class Graph(NamedTuple):
         entries = kernel.entries()
         assert entries is not None
         memory, weights, num_actions = Memory(), weights.ravel(), np.uint32(kernel.shape[1])
-        rows, targets, chances = entries[0].view(jnp.uint32), entries[1].view(jnp.uint32), entries[2]
+        rows, targets, chances = (
+            entries[0].view(jnp.uint32),
+            entries[1].view(jnp.uint32),
+            entries[2],
+        )
         ends = memory.cells(jnp.zeros(len(weights) + 3, jnp.uint32))
         sorted_targets, sorted_chances = map(memory.cells, _zeros_like(targets, chances))
 
@@ -103,6 +108,22 @@ class Components(NamedTuple):
     def of(cls, graph: Graph, num_states: int) -> "Components":
         starts = graph.starts[:: len(graph.starts[1:]) // num_states]
         return _search(starts, graph.targets, jnp.zeros(num_states + 1, jnp.uint32))
+
+    def are_closed(self, graph: Graph) -> StateMask:
+        """For each state, whether no move leaves its component."""
+        memory, num_actions = Memory(), len(graph.starts[1:]) // len(self.states)
+        lowest = memory.cells(self.firsts)
+
+        def lower(edge: Index, low: Index) -> Index:
+            return jnp.minimum(low, memory.read(self.places, memory.read(graph.targets, edge)))
+
+        def visit(state: Index, _: None) -> None:
+            first = memory.read(self.firsts, memory.read(self.places, state))
+            edges = (memory.read(graph.starts, (state + k) * num_actions) for k in (0, 1))
+            lowest[first] = memory.loop(*edges, lower, lowest[first])
+
+        memory.loop(0, len(self.states), visit)
+        return take(take(lowest.array, self.firsts) == self.firsts, self.places)
 
 
 def _search(starts: Array, targets: Array, zeros: Array) -> Components:

@@ -2,14 +2,19 @@
 
 from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int, Shaped
 
+from jaxmdp._src.kernels.components import DEPTH_FIRST_FROM, Components, Graph
 from jaxmdp._src.kernels.kernel import Chain, Kernel
 from jaxmdp._src.support.arrays import take
+from jaxmdp._src.support.batch import Batch
+from jaxmdp._src.support.float64 import Memberwise, run_routine
+from jaxmdp._src.support.platform import Platform
 from jaxmdp._src.support.reductions import any_of
-from jaxmdp._src.support.types import ActionMask, StateMask
+from jaxmdp._src.support.types import ActionMask, Policy, StateMask
 
 
 def fixed_point(step: Callable[[Array], Array], start: Shaped[Array, "..."]) -> Array:
@@ -56,8 +61,27 @@ def class_roots(chain: Chain) -> StateMask:
     return (highest == states) & (lowest_of_highest == states)
 
 
-def recurrent_states(chain: Chain) -> StateMask:
+def recurrent_states(kernel: Kernel, policy: Policy) -> StateMask:
     """The states that the chain, once there, returns to for ever."""
+    like = jax.ShapeDtypeStruct(kernel.shape[:1], bool)
+    return run_routine(_find_recurrent, (kernel, policy), like=like)
+
+
+def _find_recurrent(batch: Batch, platform: Platform) -> StateMask:
+    kernel = batch.tree[0]
+    if platform.on_cpu and kernel.has_entries and kernel.shape[0] >= DEPTH_FIRST_FROM:
+        return Memberwise(_by_depth_first_search, 1, unpacks=True)(batch, platform)
+    return Memberwise(_by_pointer_jumping, unpacks=True)(batch, platform)
+
+
+def _by_depth_first_search(kernel: Kernel, policy: Policy) -> StateMask:
+    chain = kernel.weighted(policy)
+    graph = Graph.of(chain.kernel, chain.weights)
+    return Components.of(graph, kernel.shape[0]).are_closed(graph)
+
+
+def _by_pointer_jumping(kernel: Kernel, policy: Policy) -> StateMask:
+    chain = kernel.under(policy)
     return classes_of(chain, class_roots(chain))
 
 

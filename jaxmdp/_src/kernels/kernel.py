@@ -16,6 +16,7 @@ from jaxmdp._src.support.types import (
     PerAction,
     PerState,
     Policy,
+    StateMask,
     pytree,
 )
 
@@ -93,6 +94,10 @@ class Kernel(ABC):
     def staying(self) -> PerAction | None:
         """P(s | s, a), if it is at hand without a pass over the kernel."""
         return None
+
+    def absorbing_states(self) -> StateMask:
+        """Some of the states that the first action never leaves, if they are quick to find."""
+        return jnp.zeros(self.shape[0], bool)
 
     def sole_successors(self) -> Int[Array, "S A"] | None:
         """The next states, if the storage itself shows that there is only one."""

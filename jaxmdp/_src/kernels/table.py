@@ -23,7 +23,15 @@ from jaxmdp._src.kernels.kernel import (
 from jaxmdp._src.kernels.storage import Storage
 from jaxmdp._src.support.arrays import divide_rows, namespace, sum_rows, take
 from jaxmdp._src.support.probabilities import clean_probabilities, is_clean
-from jaxmdp._src.support.types import ActionMask, Actions, Matrix, PerAction, PerState, pytree
+from jaxmdp._src.support.types import (
+    ActionMask,
+    Actions,
+    Matrix,
+    PerAction,
+    PerState,
+    StateMask,
+    pytree,
+)
 
 Payoffs = tuple[Float[Array, "S A K"], Float[Array, "E"] | None]
 """A reward for each entry of a table, and for each entry of its overflow."""
@@ -55,6 +63,10 @@ class Table(Enumerated, Storage):
     @property
     def width(self) -> int:
         return self.probabilities.shape[-1]
+
+    def absorbing_states(self) -> StateMask:
+        stays = self.next_states[:, 0, 0] == jnp.arange(self.shape[0], dtype=jnp.int32)
+        return stays & (self.probabilities[:, 0, 0] == 1)
 
     def sole_successors(self) -> Int[Array, "S A"] | None:
         return self.next_states[..., 0] if self.width == 1 and self.overflow is None else None

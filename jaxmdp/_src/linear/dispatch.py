@@ -12,12 +12,12 @@ from jaxtyping import Array, Int
 from jaxmdp._src.linear import tuning
 from jaxmdp._src.linear.factors import Factors, factoring_chunk
 from jaxmdp._src.linear.group import Attempt, Group, Options, Solver
-from jaxmdp._src.linear.plan import ITERATIVE, Plan, Traits, plan
+from jaxmdp._src.linear.plan import BEFORE_FACTORING, Plan, Traits, plan
 from jaxmdp._src.support.arrays import is_integer
 from jaxmdp._src.support.batch import Batch, map_chunks
-from jaxmdp._src.support.platform import DEFERRED, Platform, deferred
+from jaxmdp._src.support.platform import Platform
 from jaxmdp._src.support.reductions import all_of, any_of
-from jaxmdp._src.support.types import Count
+from jaxmdp._src.support.types import Count, Flag
 
 
 def solve_batch(batch: Batch, options: Options, platform: Platform) -> Attempt:
@@ -32,7 +32,7 @@ def solve_batch(batch: Batch, options: Options, platform: Platform) -> Attempt:
     like = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, batch.sizes + leaf.shape), blank)
     return lax.cond(
         any_of(system.discount.is_near_one),
-        lambda: deferred(_solve_by_plan, like, batch, options, DEFERRED),
+        lambda: platform.deferred(_solve_by_plan, like, batch, options),
         lambda: _solve_by_plan(usual_batch, options, platform),
     )
 
@@ -52,6 +52,7 @@ def _solve_by_plan(batch: Batch, options: Options, platform: Platform) -> Attemp
             and system.kernel.sole_successors() is not None,
             has_entries=system.kernel.has_entries,
             near_one=system.discount.near_one,
+            is_gamma_traced=system.discount.is_traced,
             is_direct=options.is_direct,
             is_warm=options.is_warm,
             has_exact_factors=isinstance(factors, Factors) and factors.is_exact,
@@ -74,7 +75,11 @@ def _solve_by_plan(batch: Batch, options: Options, platform: Platform) -> Attemp
             group = Group(tasks, replace(options, keeps=None), on_cpu)
         if chosen.grouped_by != "batch" or (len(tasks) == 1 and chosen.apart):
             group = group.sharing_chain()
-        found = _follow_lazily(chosen, group) if platform.may_defer else _follow(chosen, group)
+        found = (
+            _follow_lazily(chosen, group, platform)
+            if platform.may_defer
+            else _follow(chosen, group)
+        )
         solutions = jnp.where(found.certified[:, None], found.solutions, jnp.nan)
         return _with_factors(found._replace(solutions=solutions), options)
 
@@ -92,26 +97,33 @@ def _follow(chosen: Plan, group: Group, so_far: Attempt | None = None) -> Attemp
     return so_far
 
 
-def _follow_lazily(chosen: Plan, group: Group) -> Attempt:
+def _follow_lazily(chosen: Plan, group: Group, platform: Platform) -> Attempt:
     """Each solver after the first is compiled only when a member first needs it."""
     first, *others = chosen.steps()
     so_far = _follow(first, group)
     for step in others:
-        so_far = _unless_certified(partial(deferred, _follow, so_far, step, group), so_far)
+        later = partial(platform.deferred, _go_on, so_far, step, group)
+        so_far = _unless(all_of(so_far.certified) | _is_futile(step, group), later, so_far)
     return so_far
 
 
-def _first(solver: Solver, group: Group) -> Attempt:
-    nothing = _with_factors(group.no_attempt(), group.options)
+def _go_on(step: Plan, group: Group, so_far: Attempt, _: Platform) -> Attempt:
+    return _follow(step, group, so_far)
 
-    def attempt() -> Attempt:
+
+def _is_futile(step: Plan, group: Group) -> Flag | bool:
+    """Members bring factors only because these solvers failed on them."""
+    known = group.tasks.tree.factors
+    is_hopeful = all(solver in BEFORE_FACTORING for solver in step.together + step.apart)
+    return is_hopeful and known is not None and all_of(known.is_set)
+
+
+def _first(solver: Solver, group: Group) -> Attempt:
+    def attempt(nothing: Attempt) -> Attempt:
         return _with_factors(solver(group, nothing), group.options)
 
-    known = group.tasks.tree.factors
-    if known is None or solver not in ITERATIVE:
-        return attempt()
-    # Members were factored only because the same attempt failed on them.
-    return lax.cond(all_of(known.is_set), lambda: nothing, attempt)
+    nothing = _with_factors(group.no_attempt(), group.options)
+    return _unless(_is_futile(Plan((solver,)), group), attempt, nothing)
 
 
 def _next(solver: Solver, group: Group, so_far: Attempt) -> Attempt:
@@ -121,11 +133,11 @@ def _next(solver: Solver, group: Group, so_far: Attempt) -> Attempt:
         factors = new.factors if type(new.factors) is group.options.keeps else old.factors
         return Attempt(solutions, old.certified | new.certified, factors)
 
-    return _unless_certified(improve, so_far)
+    return _unless(all_of(so_far.certified) | _is_futile(Plan((solver,)), group), improve, so_far)
 
 
-def _unless_certified(improve: Callable[[Attempt], Attempt], so_far: Attempt) -> Attempt:
-    return lax.cond(all_of(so_far.certified), lambda old: old, improve, so_far)
+def _unless(skips: Flag | bool, improve: Callable[[Attempt], Attempt], so_far: Attempt) -> Attempt:
+    return improve(so_far) if skips is False else lax.cond(skips, lambda old: old, improve, so_far)
 
 
 def _one_by_one(solvers: tuple[Solver, ...], group: Group, so_far: Attempt | None) -> Attempt:
@@ -141,7 +153,7 @@ def _one_by_one(solvers: tuple[Solver, ...], group: Group, so_far: Attempt | Non
     if so_far is None:
         return map_chunks(lambda members: solve(members, group.no_attempt()), group.count, chunk)
     if group.count == 1:
-        return _unless_certified(partial(solve, jnp.zeros(1, jnp.int32)), so_far)
+        return _unless(so_far.certified[0], partial(solve, jnp.zeros(1, jnp.int32)), so_far)
     pending = jnp.argsort(so_far.certified).astype(jnp.int32)
     num_pending = (~so_far.certified).sum(dtype=jnp.int32)
 

@@ -6,11 +6,8 @@ loops, as in a protocol with retries, and much on a mesh, where it soon gives up
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import lax
-from jaxtyping import Array, Float, UInt32
 
 from jaxmdp._src.kernels.components import Graph
 from jaxmdp._src.linear import tuning
@@ -25,7 +22,12 @@ class Elimination:
     """
 
     def __init__(
-        self, memory: Memory, graph: Graph, span: Callable[[Index], tuple[Index, Index]], leak: Scalar, size: int
+        self,
+        memory: Memory,
+        graph: Graph,
+        span: Callable[[Index], tuple[Index, Index]],
+        leak: Scalar,
+        size: int,
     ) -> None:
         self.memory, self.graph, self.span, self.leak = memory, graph, span, leak
         # A component that needs more room for its factors has the separators of a mesh.
@@ -38,7 +40,11 @@ class Elimination:
 
     def over_edges[T](self, place: Index, step: Callable[[Index, Scalar, T], T], state: T) -> T:
         targets, chances = self.graph.targets, self.graph.chances
-        return self.memory.loop(*self.span(place), lambda e, x: step(self.memory.read(targets, e), self.memory.read(chances, e), x), state)
+        return self.memory.loop(
+            *self.span(place),
+            lambda e, x: step(self.memory.read(targets, e), self.memory.read(chances, e), x),
+            state,
+        )
 
     def _over_lower[T](self, place: Index, step: Callable[[Index, Scalar, T], T], state: T) -> T:
         return self._over(self.lowers[place], self.uppers[place], step, state)
@@ -47,7 +53,9 @@ class Elimination:
         return self._over(self.uppers[place], self.lowers[place + 1], step, state)
 
     def _over[T](self, start: Index, stop: Index, step: Callable[..., T], state: T) -> T:
-        return self.memory.loop(start, stop, lambda f, x: step(self.columns[f], self.weights[f], x), state)
+        return self.memory.loop(
+            start, stop, lambda f, x: step(self.columns[f], self.weights[f], x), state
+        )
 
     def factor(self, first: Index, end: Index) -> Flag:
         """Row by row (Doolittle's order). It says whether it finished within its budget."""
@@ -98,7 +106,10 @@ class Elimination:
                 row[column], self.columns[stored + k], self.weights[stored + k] = 0, column, weight
                 return pivot + weight
 
-            self.pivots[place], self.exits[place] = self.memory.loop(0, later, keep, leaving), leaving
+            self.pivots[place], self.exits[place] = (
+                self.memory.loop(0, later, keep, leaving),
+                leaving,
+            )
             row[place], self.uppers[place], self.lowers[place + 1] = 0, stored, stored + later
             return place + 1, stored + later, work
 
@@ -110,7 +121,9 @@ class Elimination:
         self.lowers[first] = 0
         return self.memory.repeat(goes_on, eliminate, (first, ZERO, ZERO))[0] == end
 
-    def substitute(self, first: Index, end: Index, x: Cells, rhs: Callable[[Index], Scalar]) -> None:
+    def substitute(
+        self, first: Index, end: Index, x: Cells, rhs: Callable[[Index], Scalar]
+    ) -> None:
         """Solve for the component that was just factored. `x` holds those before it."""
 
         def add(column: Index, weight: Scalar, total: Scalar) -> Scalar:

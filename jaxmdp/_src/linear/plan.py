@@ -12,12 +12,13 @@ from jaxmdp._src.linear.solvers.bicgstab import bicgstab, brief_bicgstab
 from jaxmdp._src.linear.solvers.doubling import doubling
 from jaxmdp._src.linear.solvers.gth import gth
 from jaxmdp._src.linear.solvers.lu import blocked_gth, dense_lu
+from jaxmdp._src.linear.solvers.ordered import ordered_gth
 from jaxmdp._src.linear.solvers.richardson import affordable_backups, richardson, shared_richardson
 from jaxmdp._src.linear.solvers.series import power_series
 from jaxmdp._src.linear.solvers.sparse_lu import sparse_lu_or_bicgstab
 
-ITERATIVE = richardson, shared_richardson, arnoldi, power_series
-"""The first attempts that are skipped where an earlier solve has left factors."""
+BEFORE_FACTORING = richardson, shared_richardson, arnoldi, hessenberg, power_series, ordered_gth
+"""The solvers that are skipped where an earlier solve has left factors."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Traits:
     has_entries: bool = False
     """Whether the kernel can list its transitions."""
     near_one: bool = False
+    is_gamma_traced: bool = False
     is_direct: bool = False
     """Whether the caller asked for a dense LU."""
     is_warm: bool = False
@@ -51,6 +53,11 @@ class Traits:
     @property
     def fits_dense(self) -> bool:
         return self.is_dense or self.num_states <= tuning.DENSE_WORKSPACE_STATES
+
+    @property
+    def suits_order(self) -> bool:
+        """The loose solves of a search are not worth a search of the graph each."""
+        return self.has_entries and self.on_cpu and (self.near_one or not self.is_warm)
 
     @property
     def suits_sparse_lu(self) -> bool:
@@ -98,7 +105,11 @@ def plan(traits: Traits) -> Plan:
         return Plan((shared_richardson,), _alone(traits))
     if size < (tuning.ITERATE_WARM_FROM if traits.is_warm else tuning.ITERATE_FROM):
         return Plan(apart=_direct(traits))
-    return Plan((richardson,), _alone(traits))
+    if not traits.suits_order:
+        return Plan((richardson,), _alone(traits))
+    # Backups prove nothing near γ = 1, unless the caller allows them a slack.
+    can_back_up = traits.is_warm or not traits.near_one or traits.is_gamma_traced
+    return Plan((richardson,) * can_back_up + (ordered_gth,), _alone(traits))
 
 
 def _direct(traits: Traits) -> tuple[Solver, ...]:

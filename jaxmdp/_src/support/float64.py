@@ -7,7 +7,7 @@ platform is known, so the routine can also choose an algorithm for its whole bat
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any, Protocol
 
@@ -28,8 +28,7 @@ from jaxmdp._src.support.arrays import cast_floats, default_float, is_float
 from jaxmdp._src.support.batch import Batch, map_range, when
 from jaxmdp._src.support.derivatives import with_derivative
 from jaxmdp._src.support.entry import without_mesh
-from jaxmdp._src.support.platform import DEFERRED, Platform, deferred
-from jaxmdp._src.support.reductions import all_of
+from jaxmdp._src.support.platform import Platform
 from jaxmdp._src.support.staging import is_eager
 from jaxmdp._src.support.types import Flag, pytree
 
@@ -132,29 +131,29 @@ def in_float64[T](function: Callable[..., T], *arguments: PyTree, chunk: int | N
         dtype = default_float()
         with jax.enable_x64():
             return cast_floats(function(*_widen(arguments)), dtype)
-    return bind(_routine_p, _Memberwise(function, chunk), arguments, _like(function, arguments))
+    return bind(
+        _routine_p, Memberwise(function, chunk, True), arguments, _like(function, arguments)
+    )
 
 
-def usually[T](
-    shortcut: Callable[..., tuple[T, Flag]],
+def run_routine[T](routine: Routine, arguments: PyTree, *, like: T) -> T:
+    """`in_float64` for a routine that sees the whole batch. Each member gives results `like` so."""
+    return bind(
+        _routine_p, routine, lax.stop_gradient(cast_floats(arguments, default_float())), like
+    )
+
+
+def rarely[T](
+    flag: Flag,
     function: Callable[..., T],
     *arguments: PyTree,
+    otherwise: T,
     chunk: int | None = None,
 ) -> T:
-    """`in_float64`, which first tries a `shortcut` where `function` can be compiled later.
-
-    The shortcut says whether its result will do. If not, that is `function`'s last argument.
-    """
-    arguments = lax.stop_gradient(cast_floats(arguments, default_float()))
-    routine = _Memberwise(function, chunk, shortcut)
-    return bind(_routine_p, routine, arguments, _like(shortcut, arguments)[0])
-
-
-def rarely[T](flag: Flag, function: Callable[..., T], *arguments: PyTree, otherwise: T) -> T:
     """`in_float64` if `flag` holds for any member of a batch. It may be compiled only then."""
-    arguments = lax.stop_gradient(cast_floats(arguments, default_float()))
-    routine = _Memberwise(function, rare_results=types_of(otherwise))
-    return when(flag, lambda: bind(_routine_p, routine, arguments, otherwise), otherwise)
+    routine = _Rare(Memberwise(function, chunk, unpacks=True), types_of(otherwise))
+    arguments = lax.stop_gradient(arguments)
+    return when(flag, lambda: run_routine(routine, arguments, like=otherwise), otherwise)
 
 
 def _like[T](function: Callable[..., T], arguments: PyTree) -> T:
@@ -204,28 +203,20 @@ def _jitted[T](function: Callable[..., T]) -> Callable[..., T]:
 
 
 @dataclass(frozen=True)
-class _Memberwise:
+class Memberwise:
+    """The routine that calls `function` on each member: `chunk` at a time, on a CPU."""
+
     function: Callable[..., PyTree]
     chunk: int | None = None
-    shortcut: Callable[..., tuple[PyTree, Flag]] | None = None
-    rare_results: tuple | None = None
-    """If the function is rarely run, the types of its results, which spare tracing it."""
+    unpacks: bool = False
+    """Whether a member is a tuple of arguments."""
 
-    def __call__(self, batch: Batch, platform: Platform = DEFERRED) -> PyTree:
-        plain = _Memberwise(self.function, self.chunk)
-        if platform.may_defer and self.rare_results is not None:
-            like = [jnp.zeros(batch.sizes + shape, dtype) for shape, dtype in self.rare_results]
-            return deferred(plain, _widen(like), batch)
-        if platform.may_defer and self.shortcut is not None:
-            found, will_do = _Memberwise(self.shortcut, self.chunk)(batch, platform)
-            rest = replace(batch, tree=(*batch.tree, found))
-            finish = partial(deferred, _Finish(plain), found, rest, will_do)
-            return lax.cond(all_of(will_do), lambda: found, finish)
+    def __call__(self, batch: Batch, platform: Platform) -> PyTree:
+        def run(member: PyTree) -> PyTree:
+            return _jitted(self.function)(*(member if self.unpacks else [member]))
 
-        def run(arguments: PyTree) -> PyTree:
-            return _jitted(self.function)(*arguments)
-
-        if (chunk := self.chunk) is None or not platform.on_cpu or len(batch) <= chunk:
+        chunk = self.chunk if batch.sizes and platform.on_cpu else None
+        if chunk is None or 1 < len(batch) <= chunk:
             return batch.vmap(run)
         return batch.map_groups(
             lambda group: map_range(lambda member: run(group[member]), len(group), chunk),
@@ -234,16 +225,13 @@ class _Memberwise:
 
 
 @dataclass(frozen=True)
-class _Finish:
-    """The members that the shortcut served keep its result, as they would have alone."""
+class _Rare:
+    routine: Routine
+    results: tuple
 
-    routine: _Memberwise
-
-    def __call__(self, batch: Batch, will_do: Flag) -> PyTree:
-        def choose(old: Array, new: Array) -> Array:
-            return jnp.where(jnp.expand_dims(will_do, range(will_do.ndim, old.ndim)), old, new)
-
-        return jax.tree.map(choose, batch.tree[-1], self.routine(batch))
+    def __call__(self, batch: Batch, platform: Platform) -> PyTree:
+        like = [jnp.zeros(batch.sizes + shape, dtype) for shape, dtype in self.results]
+        return platform.deferred(self.routine, _widen(like), batch)
 
 
 _routine_p = float64_primitive("float64_routine")

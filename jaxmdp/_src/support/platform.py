@@ -5,8 +5,8 @@ a CPU such a branch calls back to Python, which compiles it at its first use.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cache
+from dataclasses import dataclass, replace
+from functools import cache, partial
 from typing import Any
 
 import jax
@@ -15,14 +15,17 @@ from jax.experimental.buffer_callback import buffer_callback
 from jaxlib import xla_client
 from jaxtyping import PyTree
 
+_depths: dict[Any, int] = {}
 
-@jax.tree_util.register_static
+
 @dataclass(frozen=True)
 class Platform:
     on_cpu: bool = True
     may_call_host: bool = False
     """Whether the program is for a CPU alone, and will run in this process."""
     may_defer: bool = False
+    depth: int = 0
+    """How many callbacks the program runs inside."""
 
     @classmethod
     def of(cls, module: Any, *, on_cpu: bool) -> "Platform":
@@ -34,11 +37,15 @@ class Platform:
         may_defer = (
             is_local and not is_stored and getattr(module.axis_context, "num_devices", 0) == 1
         )
-        return cls(on_cpu, is_local, may_defer and module.backend is not _own_device().client)
+        return cls(on_cpu, is_local, may_defer, _depths.get(module.backend, 0))
 
-
-DEFERRED = Platform(may_call_host=True)
-"""That of a deferred branch."""
+    def deferred[T](self, function: Callable[..., T], like: T, *arguments: PyTree) -> T:
+        """`function(*arguments, platform)`, if possible not even traced until it has to run."""
+        if not self.may_defer:
+            return function(*arguments, self)
+        leaves, structure = jax.tree.flatten(arguments)
+        inner = replace(self, depth=self.depth + 1)
+        return on_host(partial(_run, function, structure, inner), like, *leaves)
 
 
 def on_host[T](function: Callable[..., PyTree], like: T, *arguments: PyTree) -> T:
@@ -53,34 +60,31 @@ def on_host[T](function: Callable[..., PyTree], like: T, *arguments: PyTree) -> 
     return buffer_callback(callback, types, vmap_method="sequential")(*arguments)
 
 
-def deferred[T](function: Callable[..., T], like: T, *arguments: PyTree) -> T:
-    """`function(*arguments)`, in float64. It is not even traced until the program gets here."""
-    leaves, structure = jax.tree.flatten(arguments)
-    compiled = _compiled(function, structure)
-
-    def run(*arrays: np.ndarray) -> list:
-        with (
-            jax.enable_x64(),
-            jax.disable_jit(False),
-            jax.transfer_guard("allow"),
-            jax.debug_nans(False),
-            jax.debug_infs(False),
-            jax.set_mesh(None),
-        ):
-            return compiled(*arrays)
-
-    return on_host(run, like, *leaves)
+def _run(function: Callable[..., PyTree], structure: Any, platform: Platform, *leaves: Any) -> list:
+    # The thread may be the caller's, with its settings. NaN is a signal here.
+    with (
+        jax.enable_x64(),
+        jax.disable_jit(False),
+        jax.transfer_guard("allow"),
+        jax.debug_nans(False),
+        jax.debug_infs(False),
+        jax.set_mesh(None),
+    ):
+        return _compiled(function, structure, platform)(*leaves)
 
 
 @cache
-def _compiled(function: Callable[..., PyTree], structure: Any) -> Callable[..., list]:
+def _compiled(function: Callable[..., PyTree], structure: Any, platform: Platform) -> Callable:
     def of_leaves(*leaves: Any) -> list:
-        return jax.tree.leaves(function(*structure.unflatten(leaves)))
+        return jax.tree.leaves(function(*structure.unflatten(leaves), platform))
 
-    return jax.jit(of_leaves, out_shardings=jax.sharding.make_single_device_sharding(_own_device()))
+    device = _own_device(platform.depth)
+    return jax.jit(of_leaves, out_shardings=jax.sharding.make_single_device_sharding(device))
 
 
 @cache
-def _own_device() -> Any:
-    """A CPU with threads of its own. Those of JAX's may all be waiting for the callback."""
-    return xla_client.make_cpu_client(asynchronous=False).devices()[0]
+def _own_device(depth: int) -> Any:
+    """A CPU with threads of its own. Those of the caller's may all be waiting for the callback."""
+    client = xla_client.make_cpu_client(asynchronous=False)
+    _depths[client] = depth
+    return client.devices()[0]

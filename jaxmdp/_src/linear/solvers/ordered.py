@@ -11,7 +11,7 @@ from jaxmdp._src.linear.elimination import Elimination
 from jaxmdp._src.linear.group import Attempt, Group
 from jaxmdp._src.support.arrays import take
 from jaxmdp._src.support.reductions import any_of
-from jaxmdp._src.support.scalar_code import ZERO, Cells, Index, Memory
+from jaxmdp._src.support.scalar_code import ZERO, Index, Memory
 from jaxmdp._src.support.types import Count, Flag, PerState, Scalar
 
 _LEAST_LEAK = 1e-305
