@@ -15,6 +15,7 @@ from jaxmdp._src.linear.solvers.bicgstab import bicgstab, brief_bicgstab
 from jaxmdp._src.linear.solvers.doubling import doubling
 from jaxmdp._src.linear.solvers.gth import gth
 from jaxmdp._src.linear.solvers.lu import blocked_gth, dense_lu
+from jaxmdp._src.linear.solvers.ordered import ordered_gth
 from jaxmdp._src.linear.solvers.richardson import richardson, shared_richardson
 from jaxmdp._src.linear.solvers.series import power_series
 from jaxmdp._src.linear.solvers.sparse_lu import sparse_lu_or_bicgstab
@@ -72,6 +73,7 @@ CASES = {
     power_series: (mesh(20), corner, [0.1, 0.5, 0.8]),
     bicgstab: (mesh(20), corner, [0.1, 0.9999]),
     brief_bicgstab: (mesh(20), spread, [0.9]),
+    ordered_gth: (mesh(9), corner, [0.01, 0.99999]),
     sparse_lu_or_bicgstab: (mesh(40), corner, [0.99999]),
 }
 
@@ -92,6 +94,7 @@ def test_a_solver_certifies_what_it_is_for(solver, transpose):
     [
         (richardson, mesh(20), [0.9999]),
         (arnoldi, hard_chain("walk", 150), np.linspace(0.1, 0.5, 40)),
+        (ordered_gth, mesh(90), [0.9]),
         (power_series, mesh(20), [1 - 1e-7]),
         (dense_lu, hard_chain("walk", 60), [1 - 1e-13]),
     ],
