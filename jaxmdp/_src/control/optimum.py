@@ -50,7 +50,8 @@ class Checkpoint(NamedTuple):
 class Status(NamedTuple):
     """Where a search stands, and why it failed if it did."""
 
-    checkpoint: Checkpoint
+    checkpoint: Any
+    """A `Checkpoint`, or None after backward induction."""
     steps: Count
     bound: Scalar
     endless_state: Count

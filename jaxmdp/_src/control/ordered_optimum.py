@@ -99,12 +99,13 @@ def _prove(bellman: Bellman, stopping: Stopping, is_due: Flag) -> Proven:
 
         def with_values() -> Proven:
             noise = bellman.rounding(x, stopping.epsilon)
-            return Proven(x, policy, bellman.advantages(x), noise, jnp.abs(x), leak, steps, True)
+            return Proven(
+                x, policy, bellman.advantages(x), noise, jnp.abs(x), leak, steps, steps > 0
+            )
 
         found = lax.cond(stage == _VALUES, with_values, lambda: found)
-        found = found._replace(
-            gross=jnp.where(stage == _GROSS, x, found.gross), is_certified=steps > 0
-        )
+        gross = jnp.where(stage == _GROSS, x, found.gross)
+        found = found._replace(gross=gross, is_certified=steps > 0)
         stage = jnp.where(steps > 0, stage + 1 + ((stage == _VALUES) & ~has_both_signs), _OVER)
         is_own = jnp.arange(num_actions)[None] == found.policy[:, None]
         rewards = lax.switch(

@@ -119,8 +119,8 @@ class Components(NamedTuple):
 
         def visit(state: Index, _: None) -> None:
             first = memory.read(self.firsts, memory.read(self.places, state))
-            edges = (memory.read(graph.starts, (state + k) * num_actions) for k in (0, 1))
-            lowest[first] = memory.loop(*edges, lower, lowest[first])
+            start, stop = (memory.read(graph.starts, (state + k) * num_actions) for k in (0, 1))
+            lowest[first] = memory.loop(start, stop, lower, lowest[first])
 
         memory.loop(0, len(self.states), visit)
         return take(take(lowest.array, self.firsts) == self.firsts, self.places)

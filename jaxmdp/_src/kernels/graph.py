@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int, Shaped
@@ -63,7 +62,7 @@ def class_roots(chain: Chain) -> StateMask:
 
 def recurrent_states(kernel: Kernel, policy: Policy) -> StateMask:
     """The states that the chain, once there, returns to for ever."""
-    like = jax.ShapeDtypeStruct(kernel.shape[:1], bool)
+    like = jnp.zeros(kernel.shape[0], bool)
     return run_routine(_find_recurrent, (kernel, policy), like=like)
 
 

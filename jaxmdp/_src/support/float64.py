@@ -96,7 +96,7 @@ def _lower(context: Any, *leaves: Any, on_cpu: bool, **params: Any) -> Any:
             module_context=module.replace(lowering_cache={}, cached_primitive_lowerings={}),
         )
     with jax.enable_x64():
-        run = partial(_run, platform=Platform.of(module, on_cpu=on_cpu))
+        run = partial(_run, platform=Platform.of(context, on_cpu=on_cpu))
         return mlir.lower_fun(run, multiple_results=True)(context, *leaves, **params)
 
 

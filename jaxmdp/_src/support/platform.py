@@ -28,9 +28,11 @@ class Platform:
     """How many callbacks the program runs inside."""
 
     @classmethod
-    def of(cls, module: Any, *, on_cpu: bool) -> "Platform":
-        """From the context of the MLIR module that JAX is lowering."""
-        is_local = on_cpu and len(module.platforms) == 1
+    def of(cls, context: Any, *, on_cpu: bool) -> "Platform":
+        """From the context of a lowering rule."""
+        module = context.module_context
+        # A program for several platforms passes the index of the one in use as a dimension.
+        is_local = on_cpu and not context.dim_var_values
         is_local &= not module.lowering_parameters.for_export
         # JAX's persistent cache stores no program that has a callback.
         is_stored = bool(jax.config.jax_compilation_cache_dir)
@@ -85,6 +87,6 @@ def _compiled(function: Callable[..., PyTree], structure: Any, platform: Platfor
 @cache
 def _own_device(depth: int) -> Any:
     """A CPU with threads of its own. Those of the caller's may all be waiting for the callback."""
-    client = xla_client.make_cpu_client(asynchronous=False)
+    client: Any = xla_client.make_cpu_client(asynchronous=False)
     _depths[client] = depth
     return client.devices()[0]

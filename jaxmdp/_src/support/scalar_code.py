@@ -45,10 +45,10 @@ class Memory:
         self.read(array, ZERO)
         return array
 
-    def repeat[T](self, goes_on: Callable[[T], Flag], step: Callable[[T], T], state: T) -> T:
+    def repeat(self, goes_on: Callable[..., Flag], step: Callable[..., Any], state: Any) -> Any:
         """`state = step(state)` for as long as it `goes_on`, which must not read any cells."""
 
-        def advance(carry: tuple[T, list]) -> tuple[T, list]:
+        def advance(carry: tuple[Any, list]) -> tuple[Any, list]:
             self._load(carry[1])
             return step(carry[0]), self._saved()
 

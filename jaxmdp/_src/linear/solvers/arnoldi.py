@@ -169,7 +169,7 @@ def _solve_shifted(
     def column(k: Count) -> Array:
         return jnp.where(rows == k, 1.0, 0.0) - gammas[None] * item(columns, k)[:, None]
 
-    def triangulate(state: tuple[Array, ...]) -> tuple[Array, ...]:
+    def triangulate(state: tuple) -> tuple:
         k, working, rest, rotations = state
         left, pivot = column(jnp.maximum(k - 1, 0)), item(working, k)
         below = jnp.where(k > 0, item(left, k), 0)

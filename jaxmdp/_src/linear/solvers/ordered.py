@@ -28,7 +28,7 @@ def ordered_gth(group: Group, so_far: Attempt) -> Attempt:
         sweep = partial(_in_order, equation.transpose, graph.in_order(order), order)
         leak, rhs = jnp.maximum(discount.complement, _LEAST_LEAK), take(equation.rhs, order.states)
 
-        def solve_for(turn: Count, found: tuple) -> tuple:
+        def solve_for(turn: Count | int, found: tuple) -> tuple:
             sides = jnp.where(turn == 0, rhs, jnp.abs(rhs))
             x, is_done = sweep(leak, sides)
             return jnp.where(turn == 0, x, found[0]), jnp.abs(x), is_done
