@@ -39,6 +39,27 @@ def _mask(legal: ActionMask, table: PerAction) -> PerAction:
     return jnp.where(legal, table, -jnp.inf)
 
 
+def _stored(legal: ActionMask, table: PerAction) -> PerAction:
+    """Computed twice, an entry can round two ways, and then none would equal the largest."""
+    return lax.optimization_barrier(_mask(legal, table))
+
+
+def first_best(table: PerAction, legal: ActionMask) -> Actions:
+    """The first best action. Unlike `jnp.argmax`, these forms run as vector code on a CPU."""
+    last = table.shape[1] - 1
+    if last >= SHORT_AXIS:
+        table, dtype = _stored(legal, table), jnp.float32 if last < 2**24 else jnp.int32
+        is_best = legal & (table >= table.max(axis=1, keepdims=True))
+        ranks = jnp.arange(last, -1, -1, dtype=dtype)[None]
+        return last - jnp.where(is_best, ranks, 0).max(axis=1).astype(jnp.int32)
+    peak, actions = jnp.full(len(table), -jnp.inf), jnp.zeros(len(table), jnp.int32)
+    for action in range(last, -1, -1):
+        is_best = legal[:, action] & (table[:, action] >= peak)
+        peak = jnp.where(is_best, table[:, action], peak)
+        actions = jnp.where(is_best, action, actions)
+    return actions
+
+
 @pytree
 class Bellman:
     """(TV)(s) = best(lookahead(V))(s): a maximum, or with a temperature τ log Σ exp(· / τ).
@@ -106,29 +127,11 @@ class Bellman:
 
     def largest(self, table: PerAction) -> PerState:
         if table.shape[1] > SHORT_AXIS:
-            return self._stored(table).max(axis=1)
+            return _stored(self.legal, table).max(axis=1)
         return over_actions("max", _mask, self.legal, table)
 
-    def _stored(self, table: PerAction) -> PerAction:
-        """Computed twice, an entry can round two ways, and then none would equal the largest."""
-        return lax.optimization_barrier(self.masked(table))
-
     def argmax(self, table: PerAction) -> Actions:
-        """The first best action. Unlike `jnp.argmax`, these forms run as vector code on a CPU."""
-        last = table.shape[1] - 1
-        if last >= SHORT_AXIS:
-            table, dtype = self._stored(table), jnp.float32 if last < 2**24 else jnp.int32
-            is_best = self.legal & (table >= table.max(axis=1, keepdims=True))
-            ranks = jnp.arange(last, -1, -1, dtype=dtype)[None]
-            return last - jnp.where(is_best, ranks, 0).max(axis=1).astype(jnp.int32)
-        peak, actions = jnp.full(len(table), -jnp.inf), jnp.zeros(len(table), jnp.int32)
-        for action in range(last, -1, -1):
-            is_best = self.legal[:, action] & (table[:, action] >= peak)
-            peak, actions = (
-                jnp.where(is_best, table[:, action], peak),
-                jnp.where(is_best, action, actions),
-            )
-        return actions
+        return first_best(table, self.legal)
 
     def best(self, table: PerAction) -> PerState:
         """The value of choosing well. A terminal state earns no entropy."""

@@ -22,6 +22,7 @@ from jaxmdp._src.control.optimum import (
 )
 from jaxmdp._src.control.ordered_optimum import is_nearly_acyclic, ordered_optimum
 from jaxmdp._src.kernels.components import DEPTH_FIRST_FROM
+from jaxmdp._src.linear.tuning import SMALL_KERNEL, fewest_for_a_core
 from jaxmdp._src.support.batch import Batch
 from jaxmdp._src.support.float64 import Memberwise, rarely, run_routine
 from jaxmdp._src.support.platform import Platform
@@ -33,7 +34,16 @@ type Found = tuple[Optimum, Flag]
 
 
 def optimum_of(job: Job) -> Optimum:
-    return run_routine(_route, job, like=jax.eval_shape(_nothing_found, job)[0])
+    return run_routine(_in_pieces, job, like=jax.eval_shape(_nothing_found, job)[0])
+
+
+def _in_pieces(batch: Batch, platform: Platform) -> Optimum:
+    """Each core takes some of a batch of small searches. A large one fills the cores by itself."""
+    kernel = batch.tree.bellman.kernel
+    axes = range(len(batch.sizes) if kernel.size <= SMALL_KERNEL else 0)
+    fewest = fewest_for_a_core(kernel.shape[0], tuning.BACKUPS_PER_STEP * kernel.size)
+    like = jax.eval_shape(lambda batch: _nothing_found(batch[0])[0], batch)
+    return platform.shared_out(_route, like, batch, axes, fewest)
 
 
 def _route(batch: Batch, platform: Platform) -> Optimum:

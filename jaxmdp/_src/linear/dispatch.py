@@ -1,7 +1,7 @@
 """Finding a batch's plan, and carrying it out."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 import jax
@@ -22,19 +22,35 @@ from jaxmdp._src.support.types import Count, Flag
 
 def solve_batch(batch: Batch, options: Options, platform: Platform) -> Attempt:
     """Solve a batch of `Task`s. A member that no solver certifies is NaN."""
-    system = batch.tree.system
+    system, solve = batch.tree.system, _InPieces(options)
     if not (platform.may_defer and system.discount.is_traced):
-        return _solve_by_plan(batch, options, platform)
+        return solve(batch, platform)
     usual = replace(system, discount=system.discount.below_one(), recurrent=None, exits=None)
-    usual_batch = replace(batch, tree=batch.tree._replace(system=usual))
-    blank = Attempt(jnp.zeros(system.kernel.shape[0]), jnp.bool_(False))
-    blank = blank._replace(factors=options.keeps and options.keeps.blank(len(blank.solutions)))
-    like = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, batch.sizes + leaf.shape), blank)
     return lax.cond(
         any_of(system.discount.is_near_one),
-        lambda: platform.deferred(_solve_by_plan, like, batch, options),
-        lambda: _solve_by_plan(usual_batch, options, platform),
+        lambda: platform.deferred(solve, batch.types_of(solve.blank(batch)), batch),
+        lambda: solve(replace(batch, tree=batch.tree._replace(system=usual)), platform),
     )
+
+
+@dataclass(frozen=True)
+class _InPieces:
+    options: Options
+
+    def __call__(self, batch: Batch, platform: Platform) -> Attempt:
+        """Different small chains share no work, so each core takes some of them."""
+        system = batch.tree.system
+        size, axes = system.kernel.shape[0], batch.axes_of((system.kernel, system.policy))
+        fewest = tuning.fewest_for_a_core(size, size**2)
+        axes = axes if size < tuning.ITERATE_FROM else set()
+        return platform.shared_out(self.piece, self.blank(batch), batch, axes, fewest)
+
+    def piece(self, batch: Batch, platform: Platform) -> Attempt:
+        return _solve_by_plan(batch, self.options, platform)
+
+    def blank(self, batch: Batch) -> Attempt:
+        size, keeps = batch.tree.system.kernel.shape[0], self.options.keeps
+        return Attempt(jnp.zeros(size), jnp.bool_(False), keeps and keeps.blank(size))
 
 
 def _solve_by_plan(batch: Batch, options: Options, platform: Platform) -> Attempt:
@@ -55,6 +71,9 @@ def _solve_by_plan(batch: Batch, options: Options, platform: Platform) -> Attemp
             is_gamma_traced=system.discount.is_traced,
             is_direct=options.is_direct,
             is_warm=options.is_warm,
+            has_factors=isinstance(factors, Factors)
+            and batch.axes_of(factors) >= chain_axes | gamma_axes
+            and options.may_cancel,
             has_exact_factors=isinstance(factors, Factors) and factors.is_exact,
             chains=batch.count(chain_axes),
             gammas=batch.count(gamma_axes),

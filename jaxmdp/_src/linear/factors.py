@@ -6,6 +6,7 @@ from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Float
 
 from jaxmdp._src.linear import tuning
+from jaxmdp._src.linear.gauss_jordan import with_leaks
 from jaxmdp._src.support.arrays import matmul
 from jaxmdp._src.support.batch import even_parts
 from jaxmdp._src.support.types import Count, Flag, Matrix, PerState, pytree, static
@@ -23,13 +24,6 @@ def panels(num_states: int) -> tuple[int, int]:
     return even_parts(num_states, min(max(24, num_states // 16), 128))
 
 
-def with_leaks(moves: Matrix, leaks: PerState, size: int) -> Float[Array, "N N+1"]:
-    """[γP, leaks], padded to `size` with states that end at once."""
-    padding = (0, size - len(leaks))
-    leaks = jnp.pad(leaks, padding, constant_values=1)
-    return jnp.concatenate([jnp.pad(moves, padding), leaks[:, None]], axis=1)
-
-
 @pytree
 class Factors:
     """With these, both I − γP and its transpose are solved in O(S²)."""
@@ -37,6 +31,8 @@ class Factors:
     packed: Float[Array, "S*S"]
     """The LU factors of the tilted transpose, by column. XLA would copy a matrix at each branch."""
     is_set: Flag
+    is_inverse: Flag
+    """Whether `packed` holds the inverse instead, which only `solvers/gth.py` makes and uses."""
     is_exact: bool = static(default=False)
     """Whether they were found without subtraction, so that their solutions need no check."""
 
@@ -45,22 +41,27 @@ class Factors:
         """They are not set if LAPACK swapped rows, which takes a matrix all but singular."""
         # The transpose is already in LAPACK's layout, and has a dominant diagonal.
         factors, swaps, _ = lax.linalg.lu((matrix * _tilt(len(matrix))[None]).T)
-        return cls(factors.T.ravel(), (swaps == jnp.arange(len(swaps), dtype=swaps.dtype)).all())
+        is_set = (swaps == jnp.arange(len(swaps), dtype=swaps.dtype)).all()
+        return cls(factors.T.ravel(), is_set, jnp.bool_(False))
+
+    @classmethod
+    def of_inverses(cls, packed: Float[Array, "B S*S"]) -> "Factors":
+        return cls(packed, jnp.zeros(len(packed), bool), jnp.ones(len(packed), bool))
 
     @classmethod
     def without_subtraction(cls, moves: Matrix, leaks: PerState) -> "Factors":
-        """The algorithm of `solvers/gth.py` in panels, so that matrix products do the work."""
+        """The algorithm of `gauss_jordan.py` as an LU, so that matrix products do the work."""
         num_states = len(leaks)
         count, width = panels(num_states)
         table = with_leaks(moves, leaks, count * width)
         table = lax.fori_loop(0, count, lambda k, t: _clear_panel(t, k * width, width), table)
         factors, tilt = -table[:num_states, :num_states], _tilt(num_states)[None]
         factors *= jnp.where(jnp.tri(num_states, dtype=bool), tilt, tilt / tilt.T)
-        return cls(factors.ravel(), jnp.bool_(True), is_exact=True)
+        return cls(factors.ravel(), jnp.bool_(True), jnp.bool_(False), is_exact=True)
 
     @classmethod
     def blank(cls, num_states: int, *batch: int) -> "Factors":
-        return cls(jnp.zeros((*batch, num_states**2)), jnp.zeros(batch, bool))
+        return cls(jnp.zeros((*batch, num_states**2)), *jnp.zeros((2, *batch), bool))
 
     def solve(self, rhs: PerState, transpose: bool) -> PerState:
         factors, tilt = self.packed.reshape(len(rhs), len(rhs)).T, _tilt(len(rhs))

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import jax
+from jaxmdp._src.support.platform import whole_program
 
 
 def solver_plans(function: Callable[..., Any], *args: Any, **kwargs: Any) -> list[tuple[str, ...]]:
@@ -30,6 +30,6 @@ def solver_plans(function: Callable[..., Any], *args: Any, **kwargs: Any) -> lis
         >>> jm.solver_plans(jm.solve, jm.examples.garnet(300, 2, 3), 0.9)
         [('richardson', 'dense_lu')]
     """
-    program = jax.jit(partial(function, *args, **kwargs)).lower().as_text(debug_info=True)
+    program = whole_program(partial(function, *args, **kwargs))
     plans = dict.fromkeys(re.findall(r"\bplan:([\w,]+)", program))
     return [tuple(names.split(",")) for names in plans]

@@ -10,7 +10,7 @@ from jaxmdp._src.linear.group import Solver
 from jaxmdp._src.linear.solvers.arnoldi import arnoldi, hessenberg
 from jaxmdp._src.linear.solvers.bicgstab import bicgstab, brief_bicgstab
 from jaxmdp._src.linear.solvers.doubling import doubling
-from jaxmdp._src.linear.solvers.gth import gth
+from jaxmdp._src.linear.solvers.gth import gth, kept_inverse
 from jaxmdp._src.linear.solvers.lu import blocked_gth, dense_lu
 from jaxmdp._src.linear.solvers.ordered import ordered_gth
 from jaxmdp._src.linear.solvers.richardson import affordable_backups, richardson, shared_richardson
@@ -35,6 +35,8 @@ class Traits:
     is_direct: bool = False
     """Whether the caller asked for a dense LU."""
     is_warm: bool = False
+    has_factors: bool = False
+    """Whether an earlier solve may have left dense factors for each chain and γ."""
     has_exact_factors: bool = False
     chains: int = 1
     gammas: int = 1
@@ -86,11 +88,11 @@ class Plan:
 
 
 def plan(traits: Traits) -> Plan:
-    size = traits.num_states
+    size, tiny = traits.num_states, Plan((kept_inverse,) * traits.has_factors + (gth,))
     if traits.is_direct:
         return Plan(apart=_direct(traits))
     if size <= tuning.TINY:
-        return Plan((gth,))
+        return tiny
     if traits.is_deterministic:
         return Plan((doubling,))
     if traits.rhs > max(1, min(traits.gammas, tuning.SOLVES_PER_PRODUCT)):
@@ -100,7 +102,7 @@ def plan(traits: Traits) -> Plan:
     if traits.gammas >= _shortest_sweep(traits):
         return Plan(_for_many_gammas(traits), _alone(traits), "gammas")
     if size <= tuning.TINY_IN_A_BATCH and traits.count >= tuning.LONG_BATCH:
-        return Plan((gth,))
+        return tiny
     if _shares_products(traits):
         return Plan((shared_richardson,), _alone(traits))
     if size < (tuning.ITERATE_WARM_FROM if traits.is_warm else tuning.ITERATE_FROM):

@@ -105,7 +105,7 @@ def _factors_to_keep(kernel: Kernel, sizes: tuple[int, ...]) -> Any:
     num_states = kernel.shape[0]
     if kernel.has_entries and num_states >= tuning.SPARSE_LU_FROM:
         return HostFactors
-    is_factored = num_states > tuning.TINY and (kernel.is_dense or num_states < tuning.ITERATE_FROM)
+    is_factored = kernel.is_dense or num_states < tuning.ITERATE_FROM
     has_room = math.prod(sizes) * num_states**2 <= tuning.KEPT_FACTOR_ENTRIES
     return Factors if is_factored and has_room else None
 

@@ -8,9 +8,9 @@ NEAR_ONE = 5e-6
 
 TINY = 16
 """Up to this many states, elimination written out in vector operations beats a call of LAPACK."""
-TINY_IN_A_BATCH = 32
+TINY_IN_A_BATCH = 48
 """The same in a batch of at least `LONG_BATCH`, whose vector operations are longer."""
-LONG_BATCH = 64
+LONG_BATCH = 32
 """A shorter batch is eliminated in a loop, which XLA compiles into a single kernel."""
 
 ITERATE_FROM = 256
@@ -62,7 +62,16 @@ SHARED_PRODUCT_ACTIONS = 16, 6
 
 CACHE_ENTRIES = 2**17
 """The floats that fit a core's own cache. A CPU takes a batch in pieces of this size."""
+SMALL_KERNEL = 2**18
+"""Up to this many entries, XLA leaves most of the work on a model to one core."""
+THREAD_WORK = 2**17
+"""The entries that a piece of a batch must visit, to repay handing it to a thread."""
 WORKSPACE_ENTRIES = 2**25
 """The floats that a piece of a batch may take on an accelerator, or for one shared matrix."""
 KEPT_FACTOR_ENTRIES = 2**21
 """The most entries of dense factors that a solve keeps for its derivative: 16 MB."""
+
+
+def fewest_for_a_core(num_states: int, work: int) -> int:
+    """The shortest piece of a batch that is worth a thread, if each member visits `work` entries."""
+    return max(THREAD_WORK // max(work, 1), LONG_BATCH if num_states <= TINY_IN_A_BATCH else 1)

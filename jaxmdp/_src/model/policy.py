@@ -304,11 +304,13 @@ def _masked_softmax(logits: PerAction, legal: PerAction, keep_tiny: bool) -> Per
     logits = jnp.where(legal, logits, -jnp.inf)
     # The direct derivative of a nearly certain action, π − π², would cancel. Holding its gap at 0
     # makes autodiff find it as minus the sum of the other actions' derivatives.
-    gaps = logits - logits.max(axis=-1, keepdims=True)
-    leads = (gaps == 0) & ((gaps == 0).sum(axis=-1, keepdims=True) == 1)
-    weights = jnp.exp(with_derivative(gaps, jnp.where(leads, 0, gaps)))
+    gaps = logits - over_actions("max", jnp.positive, logits)[..., None]
+    leads = (gaps == 0) & (over_actions("sum", lambda x: 1.0 * (x == 0), gaps) == 1)[..., None]
+    weights = jax.lax.optimization_barrier(
+        jnp.exp(with_derivative(gaps, jnp.where(leads, 0, gaps)))
+    )
     # The select stops the infinite slope of a caller's log(0) from reaching the logits.
-    policy = jnp.where(legal, weights / weights.sum(axis=-1, keepdims=True), 0)
+    policy = jnp.where(legal, weights / over_actions("sum", jnp.positive, weights)[..., None], 0)
     return at_least_subnormal(policy, gaps > -jnp.inf) if keep_tiny else policy
 
 

@@ -10,10 +10,12 @@ import optax
 from jax import lax
 from jaxtyping import Array, Float, PyTree
 
+from jaxmdp._src.linear import tuning
 from jaxmdp._src.optimize.landscape import Landscape, Point, Solved
 from jaxmdp._src.optimize.optimizers import Position
 from jaxmdp._src.support.checks import check_fits, has_failed, poison
 from jaxmdp._src.support.entry import entry_point
+from jaxmdp._src.support.pieces import in_pieces
 from jaxmdp._src.support.staging import in_stages, is_eager
 from jaxmdp._src.support.types import Count, Flag, PerAction, pytree
 
@@ -79,10 +81,18 @@ class Ascent:
 
     @entry_point(static_argnames="steps")
     def _all_at_once(self, position: Position, steps: int) -> tuple[Position, Trace]:
-        (position, _), trace = lax.scan(
-            lambda carry, _: self._step(carry), self._first_carry(position), length=steps
-        )
-        return position, trace
+        def run(self: Ascent, position: Position) -> tuple[Position, Trace]:
+            (position, _), trace = lax.scan(
+                lambda carry, _: self._step(carry), self._first_carry(position), length=steps
+            )
+            return position, trace
+
+        kernel = self.landscape.mdp.kernel
+        if kernel.size > tuning.SMALL_KERNEL:
+            return run(self, position)
+        fewest = tuning.fewest_for_a_core(kernel.shape[0], steps * kernel.size)
+        most = max(2 * fewest, tuning.CACHE_ENTRIES // kernel.size)
+        return in_pieces(run, self, position, fewest=fewest, most=most)
 
     def _first_carry(self, position: Position) -> Carry:
         zeros = jnp.zeros(self.landscape.mdp.num_states)

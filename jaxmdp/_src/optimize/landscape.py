@@ -19,10 +19,11 @@ from jaxmdp._src.bellman.operator import average
 from jaxmdp._src.bellman.problem import Problem
 from jaxmdp._src.linear import Discount, System, solve, solve_and_keep
 from jaxmdp._src.model import MDP
-from jaxmdp._src.model.policy import softmax_of
+from jaxmdp._src.model.policy import probabilities_of, softmax_of
 from jaxmdp._src.optimize.finite_horizon import within_horizon
 from jaxmdp._src.optimize.occupancy_objectives import Objective
 from jaxmdp._src.optimize.slopes import advantages_from, natural_gradient, value_and_slope
+from jaxmdp._src.support.checks import poison
 from jaxmdp._src.support.derivatives import is_zero, sparse_jvp, with_derivative
 from jaxmdp._src.support.entry import entry_point
 from jaxmdp._src.support.types import PerAction, PerState, Scalar, pytree, static
@@ -103,22 +104,25 @@ class Landscape:
 
     def _without_horizon(self, policy: PerAction, guess: Solved | None) -> tuple:
         """One pass to mix the policy's chain, two solves, and one pass to look ahead."""
-        problem = Problem(self.mdp, self.discount, policy).prepare()
+        # Without the barriers, XLA would compute the policy again in each kernel that uses it.
+        policy = lax.optimization_barrier(probabilities_of(self.mdp, policy))
+        problem = Problem(self.mdp, self.discount.checked(), policy)
         discount = problem.discount
-        chain = self.mdp.kernel.merge(problem.policy)
+        chain = self.mdp.kernel.merge(policy)
         system = System(chain, jnp.zeros(self.mdp.num_states, jnp.int32), discount)
 
         start = guess and guess.visits
         visits, factors = solve_and_keep(system, self.mdp.initial, transpose=True, guess=start)
         visits = with_derivative(jnp.maximum(visits, 0), visits)
-        occupancy = discount.complement * visits[:, None] * problem.probabilities
-        occupancy = problem.finish(occupancy, ~discount.is_one & ~self.mdp.dead_ends.any())
+        valid = self.mdp.is_valid & ~discount.is_one & ~self.mdp.dead_ends.any()
+        shares = lax.optimization_barrier(poison(discount.complement * visits, valid))
+        occupancy = shares[:, None] * policy
 
         value, slope = value_and_slope(partial(self.objective, self.mdp, self.discount), occupancy)
         evaluate = partial(solve, system, factors=factors)
         advantages, values, centre = _advantages(problem, evaluate, occupancy, slope, guess)
         solved = Solved(visits, values, centre)
-        return value, occupancy, discount.complement * visits, advantages, solved
+        return value, occupancy, shares, advantages, solved
 
     @jax.jit
     def loss(self, params: PyTree) -> Scalar:
@@ -158,9 +162,9 @@ def _advantages(
     guess: Solved | None,
 ) -> tuple[PerAction, PerState, Scalar]:
     """The advantages under `rewards`, and the `values` and `centre` of a `Solved`."""
-    model, policy = problem.model, problem.probabilities
+    model, policy = problem.model, problem.policy
     complement = problem.discount.complement
-    rewards = jnp.where(model.action_mask, rewards, 0)
+    rewards = lax.optimization_barrier(jnp.where(model.action_mask, rewards, 0))
     # Subtracting the mean reward changes no advantage, and keeps the values small. The amount is
     # capped by what every state earns, so that a huge penalty in one does not swamp the others.
     expected = average(policy, rewards)
@@ -173,4 +177,4 @@ def _advantages(
     start = guess and guess.values + (guess.centre - centre) / complement
     values = evaluate(average(policy, rewards), guess=start)
     table = rewards + problem.discount.gamma * model.kernel.expect(values)
-    return advantages_from(model, policy, table), values, centre
+    return advantages_from(model, policy, lax.optimization_barrier(table)), values, centre

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, PyTree
 
-from jaxmdp._src.bellman.operator import average
+from jaxmdp._src.bellman.operator import average, first_best
 from jaxmdp._src.model import Model
 from jaxmdp._src.support.arrays import matmul
 from jaxmdp._src.support.checks import check_count, check_shape, poison
@@ -31,7 +31,8 @@ def value_and_slope(objective: Callable[[Array], Scalar], occupancy: Array) -> t
 def advantages_from(model: Model, policy: PerAction, action_values: PerAction) -> PerAction:
     """Q − V, which is 0 for masked actions and in terminal states."""
     # Measured from the likeliest action, that action's own tiny advantage survives rounding.
-    table = action_values - average(policy.argmax(axis=1), action_values)[:, None]
+    likeliest = first_best(policy, model.action_mask)
+    table = action_values - average(likeliest, action_values)[:, None]
     table -= average(policy, table)[:, None]
     return jnp.where(model.parts.playable(), table, 0)
 

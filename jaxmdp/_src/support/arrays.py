@@ -165,9 +165,9 @@ def item(table: Shaped[Array, "N ..."], index: Any) -> Shaped[Array, "..."]:
     return lax.dynamic_index_in_dim(table, index, 0, False, allow_negative_indices=False)
 
 
-def items(table: Shaped[Array, "N ..."], first: Any, count: int) -> Shaped[Array, "count ..."]:
-    """`table[first : first + count]`, moved back if it would pass the end."""
-    return lax.dynamic_slice_in_dim(table, first, count, 0, allow_negative_indices=False)
+def items(table: Shaped[Array, "N ..."], first: Any, count: int, axis: int = 0) -> Array:
+    """`table[first : first + count]` along `axis`, moved back if it would pass the end."""
+    return lax.dynamic_slice_in_dim(table, first, count, axis, allow_negative_indices=False)
 
 
 def with_item(table: Shaped[Array, "N ..."], index: Any, value: Any) -> Shaped[Array, "N ..."]:

@@ -38,6 +38,10 @@ class Batch:
     def count(self, axes: Collection[int]) -> int:
         return math.prod(self.sizes[axis] for axis in axes)
 
+    def types_of(self, member: PyTree) -> PyTree:
+        """The shapes and dtypes of a result, given those of one member's."""
+        return jax.tree.map(lambda x: jax.ShapeDtypeStruct(self.sizes + x.shape, x.dtype), member)
+
     def vmap(self, function: Callable[[PyTree], PyTree]) -> PyTree:
         """`function` of every member at once, under nested `jax.vmap` as the caller had it."""
         if not self.sizes:

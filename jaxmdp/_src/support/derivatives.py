@@ -53,6 +53,12 @@ def sparse_jvp(
     function: Callable[[list[Array]], PyTree], primals: Sequence[Array], tangents: Sequence[Any]
 ) -> PyTree:
     """The tangent of `function(primals)`, without building arrays for symbolic zero tangents."""
+    return value_and_sparse_jvp(function, primals, tangents)[1]
+
+
+def value_and_sparse_jvp(
+    function: Callable[[list[Array]], PyTree], primals: Sequence[Array], tangents: Sequence[Any]
+) -> tuple[PyTree, PyTree]:
     moving = [
         i for i, tangent in enumerate(tangents) if not is_zero(tangent) and is_float(primals[i])
     ]
@@ -61,4 +67,4 @@ def sparse_jvp(
         moved = dict(zip(moving, values, strict=True))
         return function([moved.get(i, primal) for i, primal in enumerate(primals)])
 
-    return jax.jvp(of_moving, [primals[i] for i in moving], [tangents[i] for i in moving])[1]
+    return jax.jvp(of_moving, [primals[i] for i in moving], [tangents[i] for i in moving])

@@ -131,15 +131,13 @@ def in_float64[T](function: Callable[..., T], *arguments: PyTree, chunk: int | N
         dtype = default_float()
         with jax.enable_x64():
             return cast_floats(function(*_widen(arguments)), dtype)
-    return bind(
-        _routine_p, Memberwise(function, chunk, True), arguments, _like(function, arguments)
-    )
+    return bind(routine_p, Memberwise(function, chunk, True), arguments, _like(function, arguments))
 
 
 def run_routine[T](routine: Routine, arguments: PyTree, *, like: T) -> T:
     """`in_float64` for a routine that sees the whole batch. Each member gives results `like` so."""
     return bind(
-        _routine_p, routine, lax.stop_gradient(cast_floats(arguments, default_float())), like
+        routine_p, routine, lax.stop_gradient(cast_floats(arguments, default_float())), like
     )
 
 
@@ -234,4 +232,4 @@ class _Rare:
         return platform.deferred(self.routine, _widen(like), batch)
 
 
-_routine_p = float64_primitive("float64_routine")
+routine_p = float64_primitive("float64_routine")

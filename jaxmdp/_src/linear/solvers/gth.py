@@ -1,27 +1,38 @@
-"""Gauss-Jordan elimination without subtraction, for tiny chains.
-
-As in the algorithm of Grassmann, Taksar and Heyman, each pivot is the sum of what leaves a state
-and never 1 minus what stays. So every entry keeps its relative accuracy, at any γ up to 1.
-"""
+"""Tiny chains, which are inverted without subtraction, many at once."""
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.lax import optimization_barrier
 from jaxtyping import Array, Float, Int
 
 from jaxmdp._src.kernels.kernel import SHORT_AXIS, combine
 from jaxmdp._src.linear import tuning
 from jaxmdp._src.linear.cancellation import survives_cancelling
-from jaxmdp._src.linear.group import Attempt, Group, action_weights
-from jaxmdp._src.linear.system import moves_and_leaks
+from jaxmdp._src.linear.factors import Factors
+from jaxmdp._src.linear.gauss_jordan import invert
+from jaxmdp._src.linear.group import Attempt, Group, Task, action_weights
+from jaxmdp._src.linear.system import Equation, moves_and_leaks
+from jaxmdp._src.support.arrays import matmul
 from jaxmdp._src.support.batch import map_chunks
-from jaxmdp._src.support.reductions import any_of
-from jaxmdp._src.support.types import Count
+from jaxmdp._src.support.types import Count, Matrix
+
+
+def kept_inverse(group: Group, so_far: Attempt) -> Attempt:
+    """One product, with the inverse that `gth` left in an earlier solve."""
+    size, options = group.num_states, group.options
+
+    def solve(task: Task) -> Attempt:
+        rhs = Equation.of(task.system, task.rhs).rhs
+        inverse = task.factors.packed.reshape(size, size)
+        solution = matmul(rhs, inverse) if options.transpose else matmul(inverse, rhs)
+        return Attempt(solution, task.factors.is_inverse)
+
+    results, depth = group.tasks.vmap(solve), len(group.tasks.sizes)
+    return jax.tree.map(lambda leaf: leaf.reshape(group.count, *leaf.shape[depth:]), results)
 
 
 def gth(group: Group, so_far: Attempt) -> Attempt:
-    transpose = group.options.transpose
+    size, options = group.num_states, group.options
 
     def parts(index: Count) -> tuple:
         equation = group.equation(index)
@@ -29,79 +40,47 @@ def gth(group: Group, so_far: Attempt) -> Attempt:
 
     def solve_chunk(members: Int[Array, "B"]) -> Attempt:
         discounts, excluded, rhs = jax.vmap(parts, out_axes=-1)(members)
-        matrices = _matrices(group, members)
+        system = moves_and_leaks(_matrices(group, members), discounts, excluded)
+        inverses = invert(*system, _width(size, len(members)))
 
-        def build(excluded: Array | None, rhs: Array = rhs) -> Array:
-            return _tableau(*moves_and_leaks(matrices, discounts, excluded), rhs, transpose)
+        def solve(rhs: Float[Array, "S B"]) -> Float[Array, "S B"]:
+            columns = inverses if options.transpose else inverses.swapaxes(0, 1)
+            return combine([columns[k] * rhs[k, None] for k in range(size)], "sum")
 
-        def solve_again(rhs: Array) -> Array:
-            return _eliminate(build(excluded, rhs), transpose, may_unroll=False)
+        solutions = solve(rhs := lax.optimization_barrier(rhs))
+        certified = jnp.ones(len(members), bool)
+        if not options.may_cancel:
+            certified = survives_cancelling(solve, rhs, solutions, discounts)
+        factors = options.keeps and Factors.of_inverses(inverses.reshape(-1, len(members)).T)
+        return Attempt(lax.optimization_barrier(solutions).T, certified, factors)
 
-        if excluded is None or len(members) == 1:
-            tableaux = build(excluded)
-        else:
-            tableaux = lax.cond(any_of(excluded), lambda: build(excluded), lambda: build(None))
-        solutions, certified = _eliminate(tableaux, transpose), jnp.ones(len(members), bool)
-        if not group.options.may_cancel:
-            certified = survives_cancelling(solve_again, rhs, solutions, discounts)
-        return Attempt(solutions.T, certified)
-
-    chunk = max(2 * tuning.LONG_BATCH, group.chunk(group.num_states**2, tuning.CACHE_ENTRIES // 32))
+    chunk = max(8 * tuning.LONG_BATCH, group.chunk(size**2, tuning.CACHE_ENTRIES // 32))
     return map_chunks(solve_chunk, group.count, chunk)
+
+
+def _width(size: int, count: int) -> int:
+    """Wider panels take fewer passes over a batch. A few narrow ones compile into one kernel."""
+    if count < tuning.LONG_BATCH or size <= tuning.TINY // 2:
+        return 1
+    return min((4, 5, 3) if size > tuning.TINY else (2, 3), key=lambda width: -size % width)
 
 
 def _matrices(group: Group, members: Int[Array, "B"]) -> Float[Array, "S S B"]:
     kernel, num_actions = group.task(0).system.kernel, group.kernel.shape[1]
+
+    def matrix(index: Count) -> Matrix:
+        if group.options.dtype == jnp.float32:
+            return group.equation(index).chain.matrix()
+        system = group.task(index).system
+        return system.kernel.weighted(system.policy).matrix()
+
     if group.tasks.axes_of(group.kernel) or len(members) == 1 or num_actions > SHORT_AXIS:
-        return jax.vmap(lambda index: group.equation(index).chain.matrix(), out_axes=-1)(members)
+        return jax.vmap(matrix, out_axes=-1)(members)
     each_action = jnp.broadcast_to(jnp.eye(num_actions)[:, None], (num_actions, *kernel.shape))
     matrices = jax.vmap(kernel.mix)(each_action / kernel.row_sums())
     weights = jax.vmap(lambda index: action_weights(group.task(index).system), out_axes=-1)(members)
     if group.options.dtype == jnp.float32:
         weights /= combine([weights[:, None, a] for a in range(num_actions)], "sum")
-    weights = optimization_barrier(weights)
+    weights = lax.optimization_barrier(weights)
     terms = [matrices[a, ..., None] * weights[:, None, a] for a in range(num_actions)]
     return combine(terms, "sum")
-
-
-def _tableau(
-    moves: Float[Array, "S S B"],
-    leaks: Float[Array, "S B"],
-    rhs: Float[Array, "S B"],
-    transpose: bool,
-) -> Float[Array, "rows columns B"]:
-    """[γP, leaks, b] for values. The transpose has [γPᵀ, b] above a row of the leaks."""
-    if not transpose:
-        return jnp.concatenate([moves, leaks[:, None], rhs[:, None]], axis=1)
-    with_leaks = jnp.concatenate([moves.swapaxes(0, 1), leaks[None]])
-    return jnp.concatenate([with_leaks, jnp.pad(rhs, ((0, 1), (0, 0)))[:, None]], axis=1)
-
-
-def _eliminate(
-    tableau: Float[Array, "rows columns B"], transpose: bool, *, may_unroll: bool = True
-) -> Float[Array, "S B"]:
-    """Solve a batch of systems. With the batch last, each step is a few long vector operations."""
-    num_states = len(tableau) - transpose
-    rows = jnp.arange(len(tableau))[:, None, None]
-
-    def clear_first_column(k: Array | int, tableau: Array) -> Array:
-        """The first column belongs to state k. It is cleared and dropped."""
-        row, column = tableau[k, 1:], tableau[:, 0]
-        exits = jnp.where(rows[1:, 0] > k, column[1:], 0) if transpose else row[:-1]
-        pivot = combine(list(exits), "sum") if num_states <= 2 * SHORT_AXIS else exits.sum(axis=0)
-        row = (row / pivot[None])[None]
-        return jnp.where(rows == k, row, tableau[:, 1:] + column[:, None] * row)
-
-    if may_unroll and tableau.shape[-1] >= tuning.LONG_BATCH:
-        for k in range(num_states):
-            tableau = optimization_barrier(clear_first_column(k, tableau))
-    else:
-        refill = (0, 0), (0, 1), (0, 0)
-
-        # A loop must keep its shape, so a column of zeros goes in ahead of the right-hand side.
-        def step(k: Array, tableau: Array) -> Array:
-            cleared = clear_first_column(k, tableau)
-            return jnp.concatenate([jnp.pad(cleared[:, :-1], refill), cleared[:, -1:]], axis=1)
-
-        tableau = lax.fori_loop(0, num_states, step, tableau)
-    return tableau[:num_states, -1]
