@@ -12,6 +12,7 @@ from jaxmdp._src.kernels.kernel import SHORT_AXIS, combine, over_actions
 from jaxmdp._src.linear import Discount
 from jaxmdp._src.support.arrays import is_integer
 from jaxmdp._src.support.derivatives import recomputed, with_derivative
+from jaxmdp._src.support.reductions import max_and_argmax
 from jaxmdp._src.support.types import (
     ActionMask,
     Actions,
@@ -104,6 +105,11 @@ class Bellman:
         # Stored once, a long table's look-ups fuse with its sum, which saves a pass for each.
         return lax.optimization_barrier(table) if table.shape[1] > SHORT_AXIS else table
 
+    def centred_advantages(self, centre: Scalar, values: PerState) -> PerAction:
+        """Of V = centre + values, by one plain product. They err by a rounding of `values`."""
+        here = values + self.discount.complement * centre
+        return self.rewards + self._discounted(self.kernel.expect(values)) - here[:, None]
+
     def _discounted(self, table: PerAction) -> PerAction:
         return self.discount.gamma * (table if self.row_sums is None else table / self.row_sums)
 
@@ -155,6 +161,15 @@ class Bellman:
             return self.choose(table)
         gains = self.largest(table) > average(policy, table) + margin
         return jnp.where(gains, self.argmax(table), policy)
+
+    def greedy(self, table: PerAction, policy: Policy, margin: Scalar) -> tuple[PerState, Policy]:
+        """`best` and `improve`, in one pass over a long table, which then need not be stored."""
+        if self.is_soft or table.shape[1] <= SHORT_AXIS:
+            improved = self.improve(table, policy, margin)
+            return self.best(table) if self.is_soft else average(improved, table), improved
+        is_own = jnp.arange(table.shape[1], dtype=policy.dtype)[None] == policy[:, None]
+        best, actions = max_and_argmax(self.masked(jnp.where(is_own, table + margin, table)))
+        return best - jnp.where(actions == policy, margin, 0), actions
 
     def earned(self, table: PerAction, policy: Policy) -> PerState:
         """The value of following `policy` for one step, entropy included."""

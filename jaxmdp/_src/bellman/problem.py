@@ -15,7 +15,7 @@ from jaxmdp._src.bellman import undiscounted
 from jaxmdp._src.bellman.dead_ends import minus_infinity
 from jaxmdp._src.bellman.operator import Bellman
 from jaxmdp._src.bellman.stopping import read_positive
-from jaxmdp._src.linear import Discount, System, solve
+from jaxmdp._src.linear import Discount, System, solve, solve_and_keep
 from jaxmdp._src.model import Model, read_gamma
 from jaxmdp._src.model.alignment import aligned
 from jaxmdp._src.model.policy import (
@@ -229,15 +229,19 @@ class Problem:
             jumps = risky & self.model.action_mask & ~doomed[:, None]
             policy = undifferentiable_at(jumps, self.policy)
             rewards = self.bellman.earned(self.model.parts.rewards, policy)
-        values = solve(self.system, rewards, may_cancel=False)
         if self.is_softmax:
-            values = with_derivative(values, self._correction(lax.stop_gradient(values)))
+            values, factors = solve_and_keep(
+                *lax.stop_gradient((self.system, rewards)), may_cancel=False
+            )
+            values = with_derivative(values, self._correction(values, factors))
+        else:
+            values = solve(self.system, rewards, may_cancel=False)
         # A failure has to reach the solve, or its gradient would be a plausible zero.
         has_values, terminal = self.has_values, self.model.terminal
         is_zero = terminal if doomed is None else terminal | (doomed & has_values)
         return self.finish(jnp.where(is_zero, 0, values), has_values)
 
-    def _correction(self, baseline: PerState) -> PerState:
+    def _correction(self, baseline: PerState, factors: Any) -> PerState:
         """V − `baseline`, by the performance difference lemma (Kakade and Langford, 2002).
 
         It has every derivative of V. Those in the policy hold advantages, and no large values.
@@ -245,7 +249,7 @@ class Problem:
         bellman = self.bellman
         precise = in_float64(Bellman.advantages, bellman, baseline)
         advantages = with_derivative(precise, bellman.lookahead(baseline))
-        return solve(self.system, bellman.earned(advantages, self.policy))
+        return solve(self.system, bellman.earned(advantages, self.policy), factors=factors)
 
     def values(self) -> PerState:
         return minus_infinity(self.ruin[0], self.finite_values())

@@ -1,6 +1,7 @@
 """Inexact policy iteration: steps whose error is known only in norm."""
 
 import jax.numpy as jnp
+from jax import lax
 
 from jaxmdp._src.bellman.operator import Bellman
 from jaxmdp._src.bellman.stopping import Stopping
@@ -20,18 +21,30 @@ def slack(bellman: Bellman, stopping: Stopping, pacing: Pacing) -> Scalar:
     return jnp.maximum(pacing.goal / 2, share * pacing.residual)
 
 
-def improve(bellman: Bellman, stopping: Stopping, state: Search, change: PerState) -> Search:
-    """Add `change` to the values, improve the policy, and see whether the search is done."""
-    complement, pacing = bellman.discount.complement, state.pacing
-    low, high = min_of(change), max_of(change)
-    reach = jnp.maximum(high, -low)
-    values, advantages = state.values + change, bellman.advantages(change, state.advantages)
-    policy = bellman.improve(advantages, state.policy, 2 * ROUNDING * reach)
-    residual, size = max_norm(bellman.best(advantages)), max_norm(values)
-    # Most of a change may be a constant, which adds no rounding to any difference.
-    noise = state.noise + bellman.arithmetic_error * (
-        2 * (high - low) + complement * (reach + size)
-    )
+def moved(bellman: Bellman, state: Search, change: PerState) -> Search:
+    """Add `change` to the values, and improve the policy."""
+    pacing = state.pacing
+    offsets = pacing.offsets + change
+    low, high = min_of(offsets), max_of(offsets)
+    # The centre is the value nearest to 0, so that no state's offset exceeds its value.
+    shift = jnp.clip(-pacing.centre, low, high)
+    centre, offsets = pacing.centre + shift, lax.optimization_barrier(offsets - shift)
+    size = jnp.abs(centre) + (reach := jnp.maximum(high - shift, shift - low))
+    noise = bellman.arithmetic_error * (3 * reach + 2 * bellman.discount.complement * size)
+    if bellman.temperature is not None:
+        noise += 40 * ROUNDING * bellman.temperature
+    table = bellman.centred_advantages(centre, offsets)
+    shortfall, policy = bellman.greedy(table, state.policy, noise / 4)
+    residual = max_norm(shortfall) + 0 * size
+    pacing = pacing._replace(centre=centre, offsets=offsets, shortfall=shortfall, residual=residual)
+    return state._replace(values=centre + offsets, policy=policy, noise=noise, pacing=pacing)
+
+
+def improve(bellman: Bellman, stopping: Stopping, before: Search, change: PerState) -> Search:
+    """`moved`, and then see whether the search is done."""
+    state, complement = moved(bellman, before, change), bellman.discount.complement
+    values, noise, pacing = state.values, state.noise, state.pacing
+    residual, size = pacing.residual, max_norm(values)
     if stopping.tol is None:
         # An error in norm has to be small beside the least value, if rounding allows that.
         least = min_of(jnp.where(bellman.terminal, size, jnp.abs(values)))
@@ -39,19 +52,15 @@ def improve(bellman: Bellman, stopping: Stopping, state: Search, change: PerStat
         goal = complement * AIM * jnp.where(noise < allowed / 2, least, size)
     else:
         allowed, goal = complement * 0.6 * stopping.tol, complement * stopping.tol / 2
-    goal = jnp.maximum(goal, noise / 4)
+    goal = jnp.maximum(goal, noise / 3)
     phase = jnp.where(residual > goal, LOOSE, jnp.where(residual + noise <= allowed, DONE, EXACT))
     # Loose evaluations can cycle, so each step without progress makes the next more exact.
     forcing = pacing.forcing * jnp.where(residual < pacing.least_residual, 1, tuning.TIGHTENING)
-    turnover = sum_of(1.0 * (policy != state.policy)) / len(policy)
-    pacing = Pacing(residual, jnp.minimum(residual, pacing.least_residual), goal, forcing, turnover)
-    phase = jnp.where(jnp.isfinite(residual), phase, FAILED)
-    return state._replace(
-        values=values,
-        advantages=advantages,
-        policy=policy,
-        evaluated=policy,
-        noise=noise,
-        phase=phase,
-        pacing=pacing,
+    pacing = pacing._replace(
+        least_residual=jnp.minimum(residual, pacing.least_residual),
+        goal=goal,
+        forcing=forcing,
+        turnover=sum_of(1.0 * (state.policy != before.policy)) / len(values),
     )
+    phase = jnp.where(jnp.isfinite(residual), phase, FAILED)
+    return state._replace(evaluated=state.policy, phase=phase, pacing=pacing)

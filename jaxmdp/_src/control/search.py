@@ -15,39 +15,32 @@ from jaxmdp._src.bellman.undiscounted import without_new_loops
 from jaxmdp._src.control import exact_steps, loose_steps, search_tuning
 from jaxmdp._src.control.search_state import DONE, EXACT, LOOSE, Pacing, Refining, Search
 from jaxmdp._src.linear import solve
-from jaxmdp._src.linear.accuracy import ROUNDING
 from jaxmdp._src.support.batch import any_in_batch, when
-from jaxmdp._src.support.reductions import any_of, max_norm
-from jaxmdp._src.support.types import Count, Flag, PerState, Policy
+from jaxmdp._src.support.reductions import any_of
+from jaxmdp._src.support.types import Count, Flag, PerAction, PerState, Policy
 
 
 def begin(
     bellman: Bellman, values: PerState | None, policy: Policy, is_loose: Flag, steps: Count
 ) -> Search:
     """A search that starts, or goes on, from `values` if it `is_loose`, and else from `policy`."""
-    advantages, zero, no = bellman.rewards, jnp.zeros(()), jnp.bool_(False)
-    noise = zero if bellman.temperature is None else 40 * ROUNDING * bellman.temperature
-    if values is None:
-        values = jnp.zeros(len(advantages))
-    else:
-        advantages = when(steps > 0, lambda: bellman.advantages(values), advantages)
-        noise += bellman.arithmetic_error * (
-            jnp.ptp(values) + bellman.discount.complement * max_norm(values)
-        )
-    policy = jnp.where(is_loose, bellman.choose(advantages), policy)
-    residual = max_norm(bellman.best(advantages))
-    pacing = Pacing(residual, residual, zero, zero + search_tuning.FORCING, zero + 1)
+    zeros, zero, no = jnp.zeros(len(policy)), jnp.zeros(()), jnp.bool_(False)
+    pacing = Pacing(zero, zeros, zeros, zero, zero, zero, zero + search_tuning.FORCING, zero + 1)
     phase, refining = jnp.where(is_loose, LOOSE, EXACT), Refining(jnp.int32(0), no, no, no)
-    return Search(
-        values, advantages, policy, policy, 0 * values, noise, phase, steps, pacing, refining
+    nothing = Search(
+        zeros, bellman.rewards, policy, policy, zeros, zero, phase, steps, pacing, refining
     )
+    state = loose_steps.moved(bellman, nothing, zeros if values is None else values)
+    policy = jnp.where(is_loose, state.policy, policy)
+    pacing = state.pacing._replace(least_residual=state.pacing.residual)
+    return state._replace(policy=policy, evaluated=policy, pacing=pacing)
 
 
 def search(bellman: Bellman, stopping: Stopping, start: Search, until: Count) -> Search:
     """Take steps until the search is over, or until step number `until`."""
 
     def advance_loosely(state: Search) -> Search:
-        change = bellman.earned(state.advantages, state.policy)
+        change = state.pacing.shortfall
         if stopping.method != "value_iteration":
             system = without_new_loops(bellman, state.policy, state.evaluated)
             change = solve(system, change, slack=loose_steps.slack(bellman, stopping, state.pacing))
@@ -59,7 +52,7 @@ def search(bellman: Bellman, stopping: Stopping, start: Search, until: Count) ->
             without_new_loops(bellman, state.policy, state.evaluated),
             state.phase == LOOSE,
         )
-        shortfall = bellman.earned(state.advantages, system.policy)
+        shortfall = state.pacing.shortfall
         sides = when(
             ~is_loose,
             lambda: exact_steps.right_hand_sides(bellman, state, system.policy),
@@ -89,4 +82,12 @@ def search(bellman: Bellman, stopping: Stopping, start: Search, until: Count) ->
 
     is_complete = stopping.is_final or bellman.discount.near_one
     last, step = (DONE, advance) if is_complete else (EXACT, advance_loosely)
-    return lax.while_loop(lambda state: (state.phase < last) & (state.steps < until), step, start)
+    end = lax.while_loop(lambda state: (state.phase < last) & (state.steps < until), step, start)
+    is_stale = end.noise > 0
+
+    def advantages() -> PerAction:
+        table = bellman.centred_advantages(end.pacing.centre, end.pacing.offsets)
+        return jnp.where(is_stale, table, end.advantages) if is_complete else table
+
+    table = when(is_stale, advantages, end.advantages) if is_complete else advantages()
+    return end._replace(advantages=table)

@@ -23,6 +23,11 @@ AIM = TOLERANCE[np.dtype(np.float64)] / 2
 class Pacing(NamedTuple):
     """What the loose phase remembers."""
 
+    centre: Scalar
+    offsets: PerState
+    """The values less the `centre`. These keep the digits of their differences as γ nears 1."""
+    shortfall: PerState
+    """The advantage of the policy's own choice, which the next evaluation solves for."""
     residual: Scalar
     least_residual: Scalar
     goal: Scalar
@@ -48,14 +53,15 @@ class Refining(NamedTuple):
 class Search(NamedTuple):
     values: PerState
     advantages: PerAction
-    """They are updated along with `values`, and so keep digits that those cannot hold."""
+    """Loose steps leave them stale. The others update them along with `values`, so that they keep
+    digits which those cannot hold."""
     policy: Policy
     evaluated: Policy
     """The last policy that was evaluated. At γ = 1 it is sure to end."""
     gross: PerState
     """The value of |r| under that policy, once an exact step has found it."""
     noise: Scalar
-    """How far the rounding of loose steps may have moved the advantages. 0 after any other step."""
+    """The rounding of the advantages after a loose step. 0 after any other step."""
     phase: Count
     steps: Count
     pacing: Pacing = None  # type: ignore[assignment]

@@ -1,7 +1,7 @@
 """Finding a batch's plan, and carrying it out."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
 import jax
@@ -22,35 +22,20 @@ from jaxmdp._src.support.types import Count, Flag
 
 def solve_batch(batch: Batch, options: Options, platform: Platform) -> Attempt:
     """Solve a batch of `Task`s. A member that no solver certifies is NaN."""
-    system, solve = batch.tree.system, _InPieces(options)
+    system = batch.tree.system
     if not (platform.may_defer and system.discount.is_traced):
-        return solve(batch, platform)
+        return _solve_by_plan(batch, options, platform)
     usual = replace(system, discount=system.discount.below_one(), recurrent=None, exits=None)
+    usual_batch, size = (
+        replace(batch, tree=batch.tree._replace(system=usual)),
+        system.kernel.shape[0],
+    )
+    like = Attempt(jnp.zeros(size), jnp.bool_(False), options.keeps and options.keeps.blank(size))
     return lax.cond(
         any_of(system.discount.is_near_one),
-        lambda: platform.deferred(solve, batch.types_of(solve.blank(batch)), batch),
-        lambda: solve(replace(batch, tree=batch.tree._replace(system=usual)), platform),
+        lambda: platform.deferred(_solve_by_plan, batch.types_of(like), batch, options),
+        lambda: _solve_by_plan(usual_batch, options, platform),
     )
-
-
-@dataclass(frozen=True)
-class _InPieces:
-    options: Options
-
-    def __call__(self, batch: Batch, platform: Platform) -> Attempt:
-        """Different small chains share no work, so each core takes some of them."""
-        system = batch.tree.system
-        size, axes = system.kernel.shape[0], batch.axes_of((system.kernel, system.policy))
-        fewest = tuning.fewest_for_a_core(size, size**2)
-        axes = axes if size < tuning.ITERATE_FROM else set()
-        return platform.shared_out(self.piece, self.blank(batch), batch, axes, fewest)
-
-    def piece(self, batch: Batch, platform: Platform) -> Attempt:
-        return _solve_by_plan(batch, self.options, platform)
-
-    def blank(self, batch: Batch) -> Attempt:
-        size, keeps = batch.tree.system.kernel.shape[0], self.options.keeps
-        return Attempt(jnp.zeros(size), jnp.bool_(False), keeps and keeps.blank(size))
 
 
 def _solve_by_plan(batch: Batch, options: Options, platform: Platform) -> Attempt:

@@ -98,6 +98,11 @@ class Group:
         """`function` of each member's index, with `chunk` of them under each `jax.vmap`."""
         return map_range(function, self.count, self.count if chunk is None else chunk)
 
+    def map_at_once[T](self, function: Callable[[Task], T]) -> T:
+        """`function` of each of the `tasks`, with no copy of what they share."""
+        results, depth = self.tasks.vmap(function), len(self.tasks.sizes)
+        return jax.tree.map(lambda leaf: leaf.reshape(self.count, *leaf.shape[depth:]), results)
+
     def chunk(self, entries_each: int, cpu_entries: int = tuning.CACHE_ENTRIES) -> int:
         """How many members to take at once, if each needs so many floats."""
         return max(1, (cpu_entries if self.on_cpu else tuning.WORKSPACE_ENTRIES) // entries_each)

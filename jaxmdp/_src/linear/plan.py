@@ -10,7 +10,8 @@ from jaxmdp._src.linear.group import Solver
 from jaxmdp._src.linear.solvers.arnoldi import arnoldi, hessenberg
 from jaxmdp._src.linear.solvers.bicgstab import bicgstab, brief_bicgstab
 from jaxmdp._src.linear.solvers.doubling import doubling
-from jaxmdp._src.linear.solvers.gth import gth, kept_inverse
+from jaxmdp._src.linear.solvers.gth import gth
+from jaxmdp._src.linear.solvers.kept import kept_inverse, kept_lu
 from jaxmdp._src.linear.solvers.lu import blocked_gth, dense_lu
 from jaxmdp._src.linear.solvers.ordered import ordered_gth
 from jaxmdp._src.linear.solvers.richardson import affordable_backups, richardson, shared_richardson
@@ -106,7 +107,7 @@ def plan(traits: Traits) -> Plan:
     if _shares_products(traits):
         return Plan((shared_richardson,), _alone(traits))
     if size < (tuning.ITERATE_WARM_FROM if traits.is_warm else tuning.ITERATE_FROM):
-        return Plan(apart=_direct(traits))
+        return Plan((kept_lu,) * (traits.has_factors and not traits.near_one), _direct(traits))
     if not traits.suits_order:
         return Plan((richardson,), _alone(traits))
     # Backups prove nothing near γ = 1, unless the caller allows them a slack.

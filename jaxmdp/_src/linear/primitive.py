@@ -8,7 +8,7 @@ import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.interpreters import ad
+from jax.interpreters import ad, partial_eval
 from jax.lax import stop_gradient
 from jaxtyping import Array
 
@@ -63,11 +63,11 @@ def solve(
 
 
 def solve_and_keep(
-    system: System, rhs: PerState, *, transpose: bool = False, guess: PerState | None = None
+    system: System, rhs: PerState, *, guess: PerState | None = None, **options: Any
 ) -> tuple[PerState, AnyFactors | None]:
-    """`solve`, and whatever factors it came to need."""
+    """`solve`, and whatever factors it came to need. They cost nothing if they go unused."""
     task = Task(rhs, jnp.zeros((), rhs.dtype), system, stop_gradient(guess))
-    routine = _Solve(transpose, rhs.dtype, is_warm=guess is not None)
+    routine = _Solve(dtype=rhs.dtype, is_warm=guess is not None, **options)
     leaves, structure = jax.tree.flatten(task)
     return _keeping(leaves, routine=routine, structure=structure, depth=0, results=types_of(rhs))
 
@@ -142,6 +142,13 @@ def _batch(leaves: list[Array], axes: list, *, depth: int, **params: Any) -> tup
     return [*results, *blank], [0] * len(results) + [None] * len(blank)
 
 
+def _without_unused(used: list[bool], _: list[bool], equation: Any) -> tuple[list[bool], Any]:
+    if any(used) and not any(used[1:]):
+        params = _solution_only(equation.params)
+        equation = equation.replace(params=params, outvars=equation.outvars[:1])
+    return [any(used)] * len(equation.invars), equation if any(used) else None
+
+
 def _jvp(primals: list[Array], tangents: list[Any], **params: Any) -> tuple[list, list]:
     """x = b + γPx gives dx = (I − γP)⁻¹ (db + d(γP) x): one more solve, however x was found."""
     solution, factors = _keeping(primals, **params)
@@ -194,3 +201,4 @@ def _transpose(
 _solve_p = float64_primitive("markov_solve", _batch)
 ad.primitive_jvps[_solve_p] = _jvp
 ad.primitive_transposes[_solve_p] = _transpose
+partial_eval.dce_rules[_solve_p] = _without_unused

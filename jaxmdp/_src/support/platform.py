@@ -56,8 +56,11 @@ class Platform:
         """`function(*arguments, platform)`, if possible not even traced until it has to run."""
         if not self.may_defer:
             return function(*arguments, self)
-        inner = replace(self, depth=self.depth + 1)
-        return on_host(partial(_run, function, inner), like, *arguments)
+        inner, (leaves, structure) = (
+            replace(self, depth=self.depth + 1),
+            jax.tree.flatten(arguments),
+        )
+        return on_host(partial(_run, function, inner, structure), like, *leaves)
 
     def shared_out[T](
         self,
@@ -78,27 +81,27 @@ class Platform:
             pieces *= -(-len(batch) // (most * pieces))
         if not axes or min(pieces, batch.sizes[axis]) < 2:
             return routine(batch, self)
-        count, width = even_parts(batch.sizes[axis], -(-batch.sizes[axis] // pieces))
-        run = partial(_run, routine, replace(self, cores=1, depth=self.depth + 1))
+        whole = batch.sizes[axis]
+        count, width = even_parts(whole, -(-whole // pieces))
+        piece = replace(batch, sizes=(*batch.sizes[:axis], width, *batch.sizes[axis + 1 :]))
+        inner, has_run = replace(self, cores=1, depth=self.depth + 1), Event()
+        run = partial(_run, routine, inner, jax.tree.structure((piece,)))
 
-        has_run = Event()
-
-        def fill(outputs: list[np.ndarray], whole: Batch, index: int) -> None:
+        def fill(outputs: list[np.ndarray], leaves: list[np.ndarray], index: int) -> None:
             # The last piece overlaps the one before, rather than compile again for a shorter one.
-            first = min(index * width, whole.sizes[axis] - width)
+            first = min(index * width, whole - width)
             part = (slice(None),) * axis + (slice(first, first + width),)
-            leaves = jax.tree.map(lambda x: x[part] if x.shape[axis] > 1 else x, whole.tree)
-            results = run(Batch(leaves, (*whole.sizes[:axis], width, *whole.sizes[axis + 1 :])))
+            results = run(*(leaf[part] if leaf.shape[axis] > 1 else leaf for leaf in leaves))
             _copy(results, [output[part] for output in outputs])
 
-        def fill_all(outputs: list[np.ndarray], whole: Batch) -> None:
+        def fill_all(outputs: list[np.ndarray], leaves: list[np.ndarray]) -> None:
             # The first piece ever goes alone, or every thread would compile the program.
             if is_new := not has_run.is_set():
-                fill(outputs, whole, 0)
+                fill(outputs, leaves, 0)
                 has_run.set()
-            list(_threads(self.cores).map(partial(fill, outputs, whole), range(is_new, count)))
+            list(_threads(self.cores).map(partial(fill, outputs, leaves), range(is_new, count)))
 
-        return _call_back(fill_all, batch.types_of(like), batch)
+        return _call_back(fill_all, batch.types_of(like), jax.tree.leaves(batch))
 
 
 def whole_program(function: Callable[[], Any]) -> str:
@@ -110,16 +113,14 @@ def whole_program(function: Callable[[], Any]) -> str:
     return jax.jit(in_one_piece).lower().as_text(debug_info=True)
 
 
-def on_host[T](function: Callable[..., PyTree], like: T, *arguments: PyTree) -> T:
+def on_host[T](function: Callable[..., PyTree], like: T, *arrays: Any) -> T:
     """Call `function` from inside a program, on NumPy views that last only until it returns."""
-    return _call_back(lambda outputs, *views: _copy(function(*views), outputs), like, *arguments)
+    return _call_back(lambda outputs, views: _copy(function(*views), outputs), like, list(arrays))
 
 
-def _call_back[T](fill: Callable[..., None], like: T, *arguments: PyTree) -> T:
-    leaves, structure = jax.tree.flatten(arguments)
-
+def _call_back[T](fill: Callable[[list, list], None], like: T, leaves: list) -> T:
     def callback(_: Any, outputs: list, *buffers: Any) -> None:
-        fill(list(map(np.asarray, outputs)), *structure.unflatten(map(np.asarray, buffers)))
+        fill(list(map(np.asarray, outputs)), list(map(np.asarray, buffers)))
 
     types = [jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(like)]
     results = buffer_callback(callback, types, vmap_method="sequential")(*leaves)
@@ -131,7 +132,7 @@ def _copy(results: PyTree, outputs: list[np.ndarray]) -> None:
         output[...] = result
 
 
-def _run(function: Callable[..., PyTree], platform: Platform, *arguments: PyTree) -> PyTree:
+def _run(function: Callable[..., PyTree], platform: Platform, structure: Any, *leaves: Any) -> list:
     # The thread may be the caller's, with its settings. NaN is a signal here.
     with (
         jax.enable_x64(),
@@ -141,13 +142,13 @@ def _run(function: Callable[..., PyTree], platform: Platform, *arguments: PyTree
         jax.debug_infs(False),
         jax.set_mesh(None),
     ):
-        return _jitted(function, platform)(*arguments)
+        return _jitted(function, platform, structure)(*leaves)
 
 
 @lru_cache(maxsize=256)
-def _jitted(function: Callable[..., PyTree], platform: Platform) -> Callable[..., PyTree]:
-    def separately(*arguments: PyTree) -> list:
-        return jax.tree.leaves(function(*arguments, platform))
+def _jitted(function: Callable[..., PyTree], platform: Platform, structure: Any) -> Callable:
+    def separately(*leaves: Any) -> list:
+        return jax.tree.leaves(function(*structure.unflatten(leaves), platform))
 
     device = _own_device(platform)
     return jax.jit(separately, out_shardings=jax.sharding.make_single_device_sharding(device))

@@ -10,25 +10,10 @@ from jaxmdp._src.linear import tuning
 from jaxmdp._src.linear.cancellation import survives_cancelling
 from jaxmdp._src.linear.factors import Factors
 from jaxmdp._src.linear.gauss_jordan import invert
-from jaxmdp._src.linear.group import Attempt, Group, Task, action_weights
-from jaxmdp._src.linear.system import Equation, moves_and_leaks
-from jaxmdp._src.support.arrays import matmul
+from jaxmdp._src.linear.group import Attempt, Group, action_weights
+from jaxmdp._src.linear.system import moves_and_leaks
 from jaxmdp._src.support.batch import map_chunks
 from jaxmdp._src.support.types import Count, Matrix
-
-
-def kept_inverse(group: Group, so_far: Attempt) -> Attempt:
-    """One product, with the inverse that `gth` left in an earlier solve."""
-    size, options = group.num_states, group.options
-
-    def solve(task: Task) -> Attempt:
-        rhs = Equation.of(task.system, task.rhs).rhs
-        inverse = task.factors.packed.reshape(size, size)
-        solution = matmul(rhs, inverse) if options.transpose else matmul(inverse, rhs)
-        return Attempt(solution, task.factors.is_inverse)
-
-    results, depth = group.tasks.vmap(solve), len(group.tasks.sizes)
-    return jax.tree.map(lambda leaf: leaf.reshape(group.count, *leaf.shape[depth:]), results)
 
 
 def gth(group: Group, so_far: Attempt) -> Attempt:
