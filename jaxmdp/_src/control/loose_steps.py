@@ -12,11 +12,11 @@ from jaxmdp._src.support.reductions import max_norm, max_of, min_of, sum_of
 from jaxmdp._src.support.types import PerState, Scalar
 
 
-def slack(bellman: Bellman, stopping: Stopping, pacing: Pacing) -> Scalar:
+def slack(stopping: Stopping, pacing: Pacing) -> Scalar:
     """The residual that the next evaluation may leave."""
     share = jnp.asarray(1e-12)
     if stopping.method == "auto":
-        settling = pacing.turnover * tuning.settling(bellman.kernel.shape[1])
+        settling = pacing.turnover * tuning.SETTLING
         share = jnp.maximum(share, jnp.minimum(pacing.forcing, settling))
     return jnp.maximum(pacing.goal / 2, share * pacing.residual)
 

@@ -43,7 +43,7 @@ def search(bellman: Bellman, stopping: Stopping, start: Search, until: Count) ->
         change = state.pacing.shortfall
         if stopping.method != "value_iteration":
             system = without_new_loops(bellman, state.policy, state.evaluated)
-            change = solve(system, change, slack=loose_steps.slack(bellman, stopping, state.pacing))
+            change = solve(system, change, slack=loose_steps.slack(stopping, state.pacing))
         return loose_steps.improve(bellman, stopping, state, change)._replace(steps=state.steps + 1)
 
     def advance(state: Search) -> Search:
@@ -62,7 +62,7 @@ def search(bellman: Bellman, stopping: Stopping, start: Search, until: Count) ->
         has_both_signs = when(
             ~is_loose, lambda: any_of(sizes != rhs) & any_of(sizes != -rhs), is_loose
         )
-        slack = jnp.where(is_loose, loose_steps.slack(bellman, stopping, state.pacing), 0)
+        slack = jnp.where(is_loose, loose_steps.slack(stopping, state.pacing), 0)
 
         def solve_next(turn: Count, found: tuple[PerState, PerState]) -> tuple[PerState, PerState]:
             solution = solve(system, jnp.where(turn == 0, rhs, sizes), slack=slack)

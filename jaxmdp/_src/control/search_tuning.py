@@ -6,6 +6,9 @@ from jaxmdp._src.linear.factors import factoring_chunk
 
 FORCING = 0.1
 """While much of the policy is changing, an evaluation cuts its residual only by this factor."""
+SETTLING = 3.0
+"""Later it leaves this many times the share of states whose action changed, which is about the
+residual that the next improvement brings anyway."""
 TIGHTENING = 0.95
 MOST_REFINEMENTS = 8
 """Each gains some ten digits, so a search that needs more has met its rounding."""
@@ -19,16 +22,6 @@ LARGEST_COMPONENT = 0.9
 """A model is solved by components if none has a larger share of its states."""
 MOST_ORDERED_STEPS = 200
 """Policy iteration on a component takes far fewer, unless rounding makes it cycle."""
-
-
-def settling(num_actions: int) -> float:
-    """The residual to leave, for each share of the policy that changed.
-
-    The more actions there are, the more an improvement costs, and the sooner it pays to be exact.
-    """
-    if "SET" in __import__("os").environ:
-        return float(__import__("os").environ["SET"])
-    return min(30.0, (5.6 / num_actions) ** 4)
 
 
 def lookahead(kernel: Kernel) -> int:
