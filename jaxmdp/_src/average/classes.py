@@ -7,11 +7,11 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int
 
-from jaxmdp._src.kernels import Chain
-from jaxmdp._src.kernels.graph import best_reachable, class_roots, classes_of
+from jaxmdp._src.kernels import Chain, Kernel
+from jaxmdp._src.kernels.graph import best_reachable, recurrent_classes
 from jaxmdp._src.support.arrays import take
 from jaxmdp._src.support.batch import any_in_batch
-from jaxmdp._src.support.types import Flag, PerState, StateMask, pytree
+from jaxmdp._src.support.types import Flag, PerState, Policy, StateMask, pytree
 
 
 @pytree
@@ -24,14 +24,14 @@ class Classes:
     """A number for each state's class. A transient state has that of a class that it can reach."""
 
     @classmethod
-    def of(cls, chain: Chain) -> "Classes":
-        roots = class_roots(chain)
+    def of(cls, kernel: Kernel, policy: Policy) -> "Classes":
+        chain, (recurrent, roots) = kernel.weighted(policy), recurrent_classes(kernel, policy)
         labels = lax.cond(
             any_in_batch(roots.sum() > 1),
             lambda: best_reachable(chain, jnp.argsort(roots).astype(jnp.int32)),
             lambda: jnp.zeros(len(roots), jnp.int32),
         )
-        return cls(classes_of(chain, roots), roots, labels)
+        return cls(recurrent, roots, labels)
 
     @property
     def are_several(self) -> Flag:

@@ -125,7 +125,7 @@ def with_good_anchors[T](
     """
     kernel, policy = kernel.collapsed(policy)
     chain = kernel.under(policy)
-    unanchored = Classes.of(chain)
+    unanchored = Classes.of(kernel, policy)
     recurrent = unanchored.recurrent.astype(float)
     if kernel.is_dense or kernel.has_entries:
         # A few steps usually show the drift. Where they mislead, a direct solve soon says so.

@@ -30,7 +30,7 @@ from jaxmdp._src.support.reductions import all_of, any_of
 from jaxmdp._src.support.summary import result
 from jaxmdp._src.support.types import Actions, Count, Flag, Input, PerAction, PerState
 
-_WARM_GAMMA = 1 - 2**-13
+_WARM_GAMMA = 1 - 2**-17
 """The search starts from this γ's optimal policy. A poor one can wander too long to evaluate."""
 _FINEST_TIE, _FINEST_AFTER_CYCLE = 1e-13, 1e-15
 """Float64's own arithmetic is coarser than the rounding of a float64 model."""

@@ -165,7 +165,7 @@ class Bellman:
     def greedy(self, table: PerAction, policy: Policy, margin: Scalar) -> tuple[PerState, Policy]:
         """`best` and `improve`, in one pass over a long table, which then need not be stored."""
         if self.is_soft or table.shape[1] <= SHORT_AXIS:
-            improved = self.improve(table, policy, margin)
+            improved = self.improve(self.masked(table), policy, margin)
             return self.best(table) if self.is_soft else average(improved, table), improved
         is_own = jnp.arange(table.shape[1], dtype=policy.dtype)[None] == policy[:, None]
         best, actions = max_and_argmax(self.masked(jnp.where(is_own, table + margin, table)))

@@ -9,7 +9,7 @@ from jaxmdp._src.control import search_tuning as tuning
 from jaxmdp._src.control.search_state import AIM, DONE, EXACT, FAILED, LOOSE, Pacing, Search
 from jaxmdp._src.linear.accuracy import ENTRY_TOLERANCE, ROUNDING
 from jaxmdp._src.support.reductions import max_norm, max_of, min_of, sum_of
-from jaxmdp._src.support.types import PerState, Scalar
+from jaxmdp._src.support.types import Count, PerState, Scalar
 
 
 def slack(stopping: Stopping, pacing: Pacing) -> Scalar:
@@ -27,8 +27,9 @@ def moved(bellman: Bellman, state: Search, change: PerState) -> Search:
     offsets = pacing.offsets + change
     low, high = min_of(offsets), max_of(offsets)
     # The centre is the value nearest to 0, so that no state's offset exceeds its value.
-    shift = jnp.clip(-pacing.centre, low, high)
-    centre, offsets = pacing.centre + shift, lax.optimization_barrier(offsets - shift)
+    centre = pacing.centre + jnp.clip(-pacing.centre, low, high)
+    shift = centre - pacing.centre  # What rounding kept of it.
+    offsets = lax.optimization_barrier(offsets - shift)
     size = jnp.abs(centre) + (reach := jnp.maximum(high - shift, shift - low))
     noise = bellman.arithmetic_error * (3 * reach + 2 * bellman.discount.complement * size)
     if bellman.temperature is not None:
@@ -40,8 +41,22 @@ def moved(bellman: Bellman, state: Search, change: PerState) -> Search:
     return state._replace(values=centre + offsets, policy=policy, noise=noise, pacing=pacing)
 
 
-def improve(bellman: Bellman, stopping: Stopping, before: Search, change: PerState) -> Search:
-    """`moved`, and then see whether the search is done."""
+def improve(
+    bellman: Bellman, stopping: Stopping, state: Search, change: PerState, backups: Count | None
+) -> Search:
+    """`moved`, and then so many plain `backups`, unless the phase ends sooner."""
+    if backups is None:
+        return _judged(bellman, stopping, state, change)
+
+    def back_up(carry: tuple[Search, PerState, Count]) -> tuple[Search, PerState, Count]:
+        state = _judged(bellman, stopping, *carry[:2])
+        return state, state.pacing.shortfall, jnp.where(state.phase == LOOSE, carry[2] - 1, -1)
+
+    return lax.while_loop(lambda carry: carry[2] >= 0, back_up, (state, change, backups))[0]
+
+
+def _judged(bellman: Bellman, stopping: Stopping, before: Search, change: PerState) -> Search:
+    """`moved`, and in the phase that its residual calls for."""
     state, complement = moved(bellman, before, change), bellman.discount.complement
     values, noise, pacing = state.values, state.noise, state.pacing
     residual, size = pacing.residual, max_norm(values)

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxmdp._src.linear.accuracy import TOLERANCE
+from jaxmdp._src.linear.solvers.sparse_lu import HostFactors
 from jaxmdp._src.support.types import Count, Flag, PerAction, PerState, Policy, Scalar
 
 LOOSE, EXACT, REFINE, DONE, FAILED = map(np.int32, range(5))
@@ -66,3 +67,5 @@ class Search(NamedTuple):
     steps: Count
     pacing: Pacing = None  # type: ignore[assignment]
     refining: Refining = None  # type: ignore[assignment]
+    factors: HostFactors | None = None
+    """For a model that suits a sparse LU, they are set once an evaluation has needed one."""

@@ -3,6 +3,7 @@
 from jaxmdp._src.kernels import Kernel
 from jaxmdp._src.linear import tuning
 from jaxmdp._src.linear.factors import factoring_chunk
+from jaxmdp._src.support.types import Count
 
 FORCING = 0.1
 """While much of the policy is changing, an evaluation cuts its residual only by this factor."""
@@ -16,12 +17,19 @@ STAGE_WORK = 2**30
 """An eager search first returns to Python after about this many transitions' worth of backups."""
 BACKUPS_PER_STEP = 8
 """About what one loose step costs."""
+_BACKUP_PASSES = 4
+"""Besides a product for each action, a backup costs this many in passes over the values."""
 SPARSE_LOOKAHEAD = 64
 """An exact sparse solve costs at least this many backups."""
 LARGEST_COMPONENT = 0.9
 """A model is solved by components if none has a larger share of its states."""
 MOST_ORDERED_STEPS = 200
 """Policy iteration on a component takes far fewer, unless rounding makes it cycle."""
+
+
+def backups_after(products: Count, kernel: Kernel) -> Count:
+    """Backups cost about twice these products with one policy's chain, and save as much."""
+    return 2 * products // (kernel.shape[1] + _BACKUP_PASSES)
 
 
 def lookahead(kernel: Kernel) -> int:

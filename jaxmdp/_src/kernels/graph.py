@@ -42,7 +42,7 @@ def reachable(chain: Chain, sources: StateMask) -> StateMask:
     return fixed_point(lambda seen: seen | (chain.push(seen.astype(float)) > 0), sources)
 
 
-def class_roots(chain: Chain) -> StateMask:
+def _class_roots(chain: Chain) -> StateMask:
     """The highest-numbered state of each recurrent class.
 
     A state is one if it is the highest that it can reach, and so it is for every state it reaches.
@@ -62,30 +62,38 @@ def class_roots(chain: Chain) -> StateMask:
 
 def recurrent_states(kernel: Kernel, policy: Policy) -> StateMask:
     """The states that the chain, once there, returns to for ever."""
+    return recurrent_classes(kernel, policy)[0]
+
+
+def recurrent_classes(kernel: Kernel, policy: Policy) -> tuple[StateMask, StateMask]:
+    """`recurrent_states`, and one state of each class that they form."""
     like = jnp.zeros(kernel.shape[0], bool)
-    return run_routine(_find_recurrent, (kernel, policy), like=like)
+    return run_routine(_find_recurrent, (kernel, policy), like=(like, like))
 
 
-def _find_recurrent(batch: Batch, platform: Platform) -> StateMask:
+def _find_recurrent(batch: Batch, platform: Platform) -> tuple[StateMask, StateMask]:
     kernel = batch.tree[0]
     if platform.on_cpu and kernel.has_entries and kernel.shape[0] >= DEPTH_FIRST_FROM:
         return Memberwise(_by_depth_first_search, 1, unpacks=True)(batch, platform)
     return Memberwise(_by_pointer_jumping, unpacks=True)(batch, platform)
 
 
-def _by_depth_first_search(kernel: Kernel, policy: Policy) -> StateMask:
+def _by_depth_first_search(kernel: Kernel, policy: Policy) -> tuple[StateMask, StateMask]:
     chain = kernel.weighted(policy)
     graph = Graph.of(chain.kernel, chain.weights)
-    return Components.of(graph, kernel.shape[0]).are_closed(graph)
+    order = Components.of(graph, kernel.shape[0])
+    recurrent = order.are_closed(graph)
+    return recurrent, recurrent & (take(order.firsts, order.places) == order.places)
 
 
-def _by_pointer_jumping(kernel: Kernel, policy: Policy) -> StateMask:
+def _by_pointer_jumping(kernel: Kernel, policy: Policy) -> tuple[StateMask, StateMask]:
     chain = kernel.under(policy)
-    return classes_of(chain, class_roots(chain))
+    roots = _class_roots(chain)
+    return _classes_of(chain, roots), roots
 
 
-def classes_of(chain: Chain, roots: StateMask) -> StateMask:
-    """`reachable` from the `class_roots`. Ever longer jumps down a class cross it in few steps."""
+def _classes_of(chain: Chain, roots: StateMask) -> StateMask:
+    """`reachable` from the `roots`. Ever longer jumps down a class cross it in few steps."""
     num_states = len(roots)
     states = jnp.arange(num_states, dtype=jnp.int32)
     depths = chain.kernel.best_other_successor(num_states - states)

@@ -13,6 +13,7 @@ from jaxmdp._src.linear import tuning
 from jaxmdp._src.linear.factors import Factors, factoring_chunk
 from jaxmdp._src.linear.group import Attempt, Group, Options, Solver
 from jaxmdp._src.linear.plan import BEFORE_FACTORING, Plan, Traits, plan
+from jaxmdp._src.linear.solvers.ordered import ordered_gth
 from jaxmdp._src.support.arrays import is_integer
 from jaxmdp._src.support.batch import Batch, map_chunks
 from jaxmdp._src.support.platform import Platform
@@ -57,8 +58,7 @@ def _solve_by_plan(batch: Batch, options: Options, platform: Platform) -> Attemp
             is_direct=options.is_direct,
             is_warm=options.is_warm,
             has_factors=isinstance(factors, Factors)
-            and batch.axes_of(factors) >= chain_axes | gamma_axes
-            and options.may_cancel,
+            and batch.axes_of(factors) >= chain_axes | gamma_axes,
             has_exact_factors=isinstance(factors, Factors) and factors.is_exact,
             chains=batch.count(chain_axes),
             gammas=batch.count(gamma_axes),
@@ -103,9 +103,11 @@ def _follow(chosen: Plan, group: Group, so_far: Attempt | None = None) -> Attemp
 
 def _follow_lazily(chosen: Plan, group: Group, platform: Platform) -> Attempt:
     """Each solver after the first is compiled only when a member first needs it."""
-    first, *others = chosen.steps()
-    so_far = _follow(first, group)
-    for step in others:
+    steps, so_far = chosen.steps(), _with_factors(group.no_attempt(), group.options)
+    # This one is slow to compile, and the solves that share factors can then share its program.
+    if group.tasks.tree.factors is None or steps[0].together != (ordered_gth,):
+        so_far = _follow(steps.pop(0), group)
+    for step in steps:
         later = partial(platform.deferred, _go_on, so_far, step, group)
         so_far = _unless(all_of(so_far.certified) | _is_futile(step, group), later, so_far)
     return so_far

@@ -14,37 +14,58 @@ from jaxmdp._src.support.types import Count
 
 type Matrices = Float[Array, "rows columns *B"]
 """With the batch last, each step is a few long vector operations."""
+type Vectors = Float[Array, "S *B"]
 
 
-def with_leaks(moves: Matrices, leaks: Float[Array, "S *B"], size: int) -> Matrices:
+def with_leaks(moves: Matrices, leaks: Vectors, size: int) -> Matrices:
     """[γP, leaks], padded to `size` with states that end at once."""
     padding, batch = [(0, size - len(leaks))], [(0, 0)] * (leaks.ndim - 1)
     leaks = jnp.pad(leaks, padding + batch, constant_values=1)
     return jnp.concatenate([jnp.pad(moves, 2 * padding + batch), leaks[:, None]], axis=1)
 
 
-def invert(moves: Matrices, leaks: Float[Array, "S *B"], width: int) -> Matrices:
+def invert(moves: Matrices, leaks: Vectors, width: int) -> Matrices:
     """The inverse of I − `moves`, whose rows lack `leaks` of 1, taking `width` states at a time."""
-    if len(leaks) == 1:
+    size = len(leaks)
+    if size == 1:
         return 1 / leaks[None]
-    width = 1 if width >= len(leaks) else width
-    count, batch = -(-len(leaks) // width), range(2, moves.ndim)
+    width = 1 if width >= size else width
+    padded = size + -size % width
+    return _eliminate(with_leaks(moves, leaks, padded), padded, width)[:size, :size]
+
+
+def invert_and_solve(
+    moves: Matrices, leaks: Vectors, rhs: Vectors, width: int, transpose: bool
+) -> tuple[Matrices, Vectors]:
+    """`invert`, and a solution. Unlike a product with the inverse, it keeps close values apart."""
+    size, batch = len(leaks), [(0, 0)] * (leaks.ndim - 1)
+    padded = size + -size % width
+    rhs = jnp.pad(rhs, [(0, padded + transpose - size), *batch])
+    parts = [with_leaks(moves, leaks, padded), jnp.expand_dims(rhs, int(not transpose))]
+    table = _eliminate(jnp.concatenate(parts, int(not transpose)), padded, width)
+    return table[:size, :size], table[-1, :size] if transpose else table[:size, -1]
+
+
+def _eliminate(table: Matrices, size: int, width: int) -> Matrices:
+    """Of [γP, leaks], which may have a further row or column."""
+
+    def numbered(count: int, axis: int) -> Array:
+        return jnp.expand_dims(jnp.arange(count), [i for i in range(table.ndim) if i != axis])
 
     def clear(panel: Count, table: Matrices) -> Matrices:
-        first, inside = panel * width, jnp.expand_dims(jnp.arange(width), (1, *batch))
-        across = jnp.expand_dims(jnp.arange(len(table) + 1) - first, (0, *batch))
-        down = across[:, :-1].swapaxes(0, 1)
-        in_columns, in_rows = ((place >= 0) & (place < width) for place in (across, down))
+        first = panel * width
+        down, across = (numbered(table.shape[axis], axis) - first for axis in (0, 1))
+        in_rows, in_columns = ((place >= 0) & (place < width) for place in (down, across))
         rows, columns = items(table, first, width), items(table, first, width, axis=1)
-        exits = _sum_rows(jnp.where(across >= width, rows, 0))
+        exits = _sum_rows(jnp.where(across >= width, rows, 0)[:, : size + 1])
         corner = invert(items(rows, first, width, axis=1), exits, 1)
         # With an identity in each, one product also fills the panel's own rows and columns.
-        rows = _times(corner, jnp.where(in_columns, across == inside, rows))
-        columns = jnp.where(in_rows, down == inside.swapaxes(0, 1), columns)
+        rows = jnp.where(in_columns, across == numbered(width, 0), rows)
+        rows = rows / exits[None] if width == 1 else _times(corner, rows)
+        columns = jnp.where(in_rows, down == numbered(width, 1), columns)
         return jnp.where(in_rows | in_columns, 0, table) + _times(columns, rows)
 
-    table = lax.fori_loop(0, count, clear, with_leaks(moves, leaks, count * width))
-    return table[: len(leaks), : len(leaks)]
+    return lax.fori_loop(0, size // width, clear, table)
 
 
 def _sum_rows(table: Matrices) -> Float[Array, "rows *B"]:

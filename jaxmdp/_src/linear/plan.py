@@ -89,7 +89,8 @@ class Plan:
 
 
 def plan(traits: Traits) -> Plan:
-    size, tiny = traits.num_states, Plan((kept_inverse,) * traits.has_factors + (gth,))
+    size, may_reuse = traits.num_states, traits.has_factors and not traits.near_one
+    tiny = Plan((kept_inverse,) * may_reuse + (gth,))
     if traits.is_direct:
         return Plan(apart=_direct(traits))
     if size <= tuning.TINY:
@@ -107,7 +108,7 @@ def plan(traits: Traits) -> Plan:
     if _shares_products(traits):
         return Plan((shared_richardson,), _alone(traits))
     if size < (tuning.ITERATE_WARM_FROM if traits.is_warm else tuning.ITERATE_FROM):
-        return Plan((kept_lu,) * (traits.has_factors and not traits.near_one), _direct(traits))
+        return Plan((kept_lu,) * may_reuse, _direct(traits))
     if not traits.suits_order:
         return Plan((richardson,), _alone(traits))
     # Backups prove nothing near γ = 1, unless the caller allows them a slack.

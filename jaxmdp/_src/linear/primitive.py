@@ -17,7 +17,7 @@ from jaxmdp._src.linear import tuning
 from jaxmdp._src.linear.dispatch import solve_batch
 from jaxmdp._src.linear.factors import Factors, factoring_chunk
 from jaxmdp._src.linear.group import Options, Task
-from jaxmdp._src.linear.solvers.sparse_lu import HostFactors
+from jaxmdp._src.linear.solvers.sparse_lu import HostFactors, suits_host
 from jaxmdp._src.linear.system import Equation, System
 from jaxmdp._src.support.arrays import default_float, is_float
 from jaxmdp._src.support.batch import Batch
@@ -63,12 +63,19 @@ def solve(
 
 
 def solve_and_keep(
-    system: System, rhs: PerState, *, guess: PerState | None = None, **options: Any
-) -> tuple[PerState, AnyFactors | None]:
+    system: System,
+    rhs: PerState,
+    *,
+    slack: Scalar | None = None,
+    guess: PerState | None = None,
+    factors: HostFactors | None = None,
+    **options: Any,
+) -> tuple[PerState, Any]:
     """`solve`, and whatever factors it came to need. They cost nothing if they go unused."""
-    task = Task(rhs, jnp.zeros((), rhs.dtype), system, stop_gradient(guess))
-    routine = _Solve(dtype=rhs.dtype, is_warm=guess is not None, **options)
-    leaves, structure = jax.tree.flatten(task)
+    is_warm = guess is not None or slack is not None
+    slack = jnp.asarray(0 if slack is None else slack, rhs.dtype)
+    routine = _Solve(dtype=rhs.dtype, is_warm=is_warm, keeps=factors and HostFactors, **options)
+    leaves, structure = jax.tree.flatten(Task(rhs, slack, system, stop_gradient(guess), factors))
     return _keeping(leaves, routine=routine, structure=structure, depth=0, results=types_of(rhs))
 
 
@@ -103,7 +110,7 @@ class _Solve(Options):
 def _factors_to_keep(kernel: Kernel, sizes: tuple[int, ...]) -> Any:
     """Their class, or None. Room for dense ones must be cleared even if backups suffice."""
     num_states = kernel.shape[0]
-    if kernel.has_entries and num_states >= tuning.SPARSE_LU_FROM:
+    if suits_host(kernel):
         return HostFactors
     is_factored = kernel.is_dense or num_states < tuning.ITERATE_FROM
     has_room = math.prod(sizes) * num_states**2 <= tuning.KEPT_FACTOR_ENTRIES
@@ -116,7 +123,7 @@ def _keeping(
     """Apply the primitive, and ask for its factors unless it has some or they are not worth it."""
     task, sizes = params["structure"].unflatten(leaves), Batch.of(leaves, params["depth"]).sizes
     kernel, types = task.system.kernel, None
-    if task.factors is None and (kind := _factors_to_keep(kernel, sizes)):
+    if (task.factors is None or routine.keeps) and (kind := _factors_to_keep(kernel, sizes)):
         routine = replace(routine, keeps=kind)
         with jax.enable_x64():
             types = jax.eval_shape(lambda: routine.for_caller(kind.blank(kernel.shape[0])))

@@ -56,9 +56,15 @@ class _Refinement(NamedTuple):
 
 
 def refine(
-    equation: Equation, correct: Corrector, memory: Any, start: PerState, *, may_cancel: bool
-) -> tuple[PerState, Flag, Any]:
-    """A solution, whether it is certified, and the corrector's last memory.
+    equation: Equation,
+    correct: Corrector,
+    memory: Any,
+    start: PerState,
+    *,
+    may_cancel: bool,
+    lifetime: Scalar | float = jnp.inf,
+) -> tuple[PerState, Flag, Any, Scalar]:
+    """A solution, whether it is certified, the corrector's last memory, and the chain's lifetime.
 
     `start` must be 0 wherever the solution is, or it takes many rounds to clear.
     """
@@ -110,17 +116,18 @@ def refine(
     def unfinished(state: _Refinement) -> Flag:
         return is_due & (state.setbacks < _MOST_SETBACKS) & (state.rounds < _MOST_ROUNDS)
 
-    is_due, lifetime = ~equation.has_bad_input & ~is_unpaid, 1 / discount.complement
+    is_due, longest = ~equation.has_bad_input & ~is_unpaid, 1 / discount.complement
     # Next to γ = 1, backups may have shifted the start by far more than the solution's size.
     start = jnp.where(~discount.is_near_one & all_of(jnp.isfinite(start)), start * equation.unit, 0)
-    first = _first_round(start, jnp.where(lifetime <= _LONGEST_ASSUMED, lifetime, jnp.inf), memory)
+    first = _first_round(start, jnp.where(longest <= _LONGEST_ASSUMED, longest, lifetime), memory)
     last = lax.while_loop(unfinished, advance, first)
     solution, accepted = jnp.where(is_unpaid, 0, last.high + last.low), last.accepted
     if discount.near_one and not may_cancel:
         has_both_signs = any_of(equation.rhs > 0) & any_of(equation.rhs < 0)
         gross = last.lifetime * jnp.abs(equation.rhs)
         accepted &= ~(has_both_signs & is_lost(solution, equation.rhs, gross))
-    return solution / equation.unit, accepted | (is_unpaid & discount.is_valid), last.memory
+    accepted |= is_unpaid & discount.is_valid
+    return solution / equation.unit, accepted, last.memory, last.lifetime
 
 
 def _first_round(start: PerState, lifetime: Scalar, memory: Any) -> _Refinement:

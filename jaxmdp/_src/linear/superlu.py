@@ -5,7 +5,7 @@ the matrix, and a solve adds terms of one sign: its small entries are as accurat
 """
 
 import itertools
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.sparse
@@ -21,34 +21,45 @@ _MOST_WORK = 2000
 """A separator of w states leaves a dense block, whose w³ operations may be this many for each
 transition. A square mesh of a million states takes 250."""
 
-_tickets = itertools.cycle(range(1, 2**31))
-_latest: dict[int, Any] = {}
+_tickets = itertools.cycle(range(1, 2**30))
+_latest: dict[int, _Factored] = {}
 """Only the last factors are kept, since they may take hundreds of megabytes."""
+
+
+class _Factored(NamedTuple):
+    order: Any
+    factors: Any
+    graph: Any
+
+
+def outdated(ticket: Any) -> Any:
+    """A ticket for a new chain, which may reuse the order of the old one."""
+    return DECLINED - ticket
 
 
 def solve(ticket: Any, rhs: Any, transpose: Any, *matrix: Any) -> tuple[Any, int]:
     """The solution, by the factors of `ticket` if they are still kept, and their ticket."""
     ticket = int(ticket)
     if (found := _latest.get(ticket)) is None:
-        if ticket == DECLINED or (found := _factor(*matrix)) is None:
+        if ticket == DECLINED or (found := _factor(_latest.get(outdated(ticket)), *matrix)) is None:
             return 0, DECLINED
         _latest.clear()
-        _latest[ticket := ticket or next(_tickets)] = found
-    order, factors = found
+        _latest[ticket := ticket if ticket > 0 else next(_tickets)] = found
     solution = np.empty_like(rhs)
     # The transpose was factored, because rows of P are columns in SuperLU's layout.
-    solution[order] = factors.solve(rhs[order], "N" if transpose else "T")
+    solution[found.order] = found.factors.solve(rhs[found.order], "N" if transpose else "T")
     return solution, ticket
 
 
 def _factor(
+    before: _Factored | None,
     states: Int[np.ndarray, "E"],
     next_states: Int[np.ndarray, "E"],
     probabilities: Float[np.ndarray, "E"],
     gamma: Float[np.ndarray, ""],
     complement: Float[np.ndarray, ""],
     kept: Float[np.ndarray, "S"],
-) -> tuple[Any, Any] | None:
+) -> _Factored | None:
     size = len(kept)
     moves = np.where(states == next_states, 0, gamma * probabilities)
     # The diagonal is the sum of what leaves a state, since 1 minus what stays would cancel.
@@ -57,16 +68,27 @@ def _factor(
         moves *= kept[states] * kept[next_states]
     graph = scipy.sparse.csr_array((moves, (states, next_states)), (size, size))
     graph.eliminate_zeros()
-    if (choice := _ordering(graph)) is None:
+    if (choice := _same_ordering(graph, before) or _ordering(graph)) is None:
         return None
     order, method = choice
     matrix = scipy.sparse.diags_array(diagonal, format="csr") - graph
     matrix = matrix[order][:, order] if method == "NATURAL" else matrix
     try:
         options = {"SymmetricMode": True, "Equil": False}
-        return order, splu(matrix.T, method, diag_pivot_thresh=0, panel_size=4, options=options)
+        factors = splu(matrix.T, method, diag_pivot_thresh=0, panel_size=2, options=options)
     except RuntimeError:  # A pivot cancelled to 0.
         return None
+    return _Factored(order, factors, graph)
+
+
+def _same_ordering(graph: Any, before: _Factored | None) -> tuple[Any, str] | None:
+    """Often the actions change only the probabilities. Choosing an order is a third of the work."""
+    if before is None or not (
+        np.array_equal(graph.indptr, before.graph.indptr)
+        and np.array_equal(graph.indices, before.graph.indices)
+    ):
+        return None
+    return np.arange(graph.shape[0])[before.order][np.argsort(before.factors.perm_c)], "NATURAL"
 
 
 def _ordering(graph: Any) -> tuple[Any, str] | None:

@@ -73,5 +73,5 @@ KEPT_FACTOR_ENTRIES = 2**21
 
 
 def fewest_for_a_core(num_states: int, work: int) -> int:
-    """The shortest piece of a batch that is worth a thread, if each member visits `work` entries."""
+    """The shortest piece of a batch that is worth a thread, if a member visits `work` entries."""
     return max(THREAD_WORK // max(work, 1), LONG_BATCH if num_states <= TINY_IN_A_BATCH else 1)

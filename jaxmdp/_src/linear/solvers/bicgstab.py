@@ -51,18 +51,23 @@ def _within(budget: int | None, group: Group, so_far: Attempt) -> Attempt:
     return group.map(solve)
 
 
+def lu_products(equation: Equation) -> int:
+    """How many products cost as much as a sparse LU."""
+    kernel = equation.chain.kernel
+    visits = tuning.SPARSE_LU_VISITS // (tuning.SCATTER_COST if equation.transpose else 1)
+    return max(visits * kernel.shape[0] // kernel.size, 8 * _SAFE_POWER)
+
+
 def products_before_lu(inverse: Preconditioner) -> Count:
     """As many as an LU costs, and none where BiCGSTAB would need many rounds of refinement."""
-    equation, kernel = inverse.equation, inverse.equation.chain.kernel
-    visits = tuning.SPARSE_LU_VISITS // (tuning.SCATTER_COST if equation.transpose else 1)
-    products = max(visits * kernel.shape[0] // kernel.size, 8 * _SAFE_POWER)
+    equation = inverse.equation
     # From a few sources, a chain that backups could not solve leaves values of every size.
     is_sparse = (equation.rhs != 0).mean() < tuning.FEW_SOURCES
     is_exact = (equation.slack == 0) | equation.discount.is_one
     is_futile = (
         is_exact & (equation.discount.is_near_one | is_sparse) & ~jnp.asarray(inverse.is_banded)
     )
-    return jnp.where(is_futile, 0, products).astype(jnp.int32)
+    return jnp.where(is_futile, 0, lu_products(equation)).astype(jnp.int32)
 
 
 class _Round(NamedTuple):

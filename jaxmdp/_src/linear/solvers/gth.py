@@ -9,7 +9,7 @@ from jaxmdp._src.kernels.kernel import SHORT_AXIS, combine
 from jaxmdp._src.linear import tuning
 from jaxmdp._src.linear.cancellation import survives_cancelling
 from jaxmdp._src.linear.factors import Factors
-from jaxmdp._src.linear.gauss_jordan import invert
+from jaxmdp._src.linear.gauss_jordan import invert_and_solve
 from jaxmdp._src.linear.group import Attempt, Group, action_weights
 from jaxmdp._src.linear.system import moves_and_leaks
 from jaxmdp._src.support.batch import map_chunks
@@ -26,18 +26,17 @@ def gth(group: Group, so_far: Attempt) -> Attempt:
     def solve_chunk(members: Int[Array, "B"]) -> Attempt:
         discounts, excluded, rhs = jax.vmap(parts, out_axes=-1)(members)
         system = moves_and_leaks(_matrices(group, members), discounts, excluded)
-        inverses = invert(*system, _width(size, len(members)))
+        width = 1 if discounts.near_one else _width(size, len(members))
+        inverses, solutions = invert_and_solve(*system, rhs, width, options.transpose)
 
         def solve(rhs: Float[Array, "S B"]) -> Float[Array, "S B"]:
-            columns = inverses if options.transpose else inverses.swapaxes(0, 1)
-            return combine([columns[k] * rhs[k, None] for k in range(size)], "sum")
+            return (inverses.swapaxes(0, int(not options.transpose)) * rhs[:, None]).sum(axis=0)
 
-        solutions = solve(rhs := lax.optimization_barrier(rhs))
         certified = jnp.ones(len(members), bool)
         if not options.may_cancel:
             certified = survives_cancelling(solve, rhs, solutions, discounts)
         factors = options.keeps and Factors.of_inverses(inverses.reshape(-1, len(members)).T)
-        return Attempt(lax.optimization_barrier(solutions).T, certified, factors)
+        return Attempt(solutions.T, certified, factors)
 
     chunk = max(8 * tuning.LONG_BATCH, group.chunk(size**2, tuning.CACHE_ENTRIES // 32))
     return map_chunks(solve_chunk, group.count, chunk)

@@ -1,4 +1,7 @@
-"""Solving with what an earlier solve of the same small system left, as a derivative does."""
+"""Solving with what an earlier solve of the same small system left, as a derivative does.
+
+These check nothing, so they are only for a γ that is not near 1.
+"""
 
 from jaxmdp._src.linear.group import Attempt, Group, Task
 from jaxmdp._src.linear.system import Equation
@@ -16,8 +19,6 @@ def kept_inverse(group: Group, so_far: Attempt) -> Attempt:
 
 
 def kept_lu(group: Group, so_far: Attempt) -> Attempt:
-    """Only for a γ that is not near 1, where `dense_lu` needs no check."""
-
     def solve(task: Task) -> Attempt:
         equation = Equation.of(task.system, task.rhs, group.options.dtype).magnified()
         solution = task.factors.solve(equation.rhs, group.options.transpose)

@@ -4,15 +4,18 @@ Which of this and BiCGSTAB is quicker depends on the numbers. So BiCGSTAB runs f
 would take, then the host factors the matrix, and if that would fill in, BiCGSTAB goes on.
 """
 
+from dataclasses import replace
+
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxmdp._src.kernels import Kernel
 from jaxmdp._src.linear import superlu, tuning
 from jaxmdp._src.linear.group import Attempt, Group
 from jaxmdp._src.linear.preconditioner import Preconditioner
 from jaxmdp._src.linear.refinement import Correction, refine
-from jaxmdp._src.linear.solvers.bicgstab import UNLIMITED, correct, products_before_lu
+from jaxmdp._src.linear.solvers.bicgstab import UNLIMITED, correct, lu_products, products_before_lu
 from jaxmdp._src.linear.system import Equation
 from jaxmdp._src.support.platform import on_host
 from jaxmdp._src.support.types import Count, Flag, PerState, Scalar, pytree
@@ -23,14 +26,30 @@ class HostFactors:
     """Factors that stay on the host, which makes them again if it has dropped them."""
 
     ticket: Count
+    lifetime: Scalar
+    """A bound on the chain's expected steps, if a solve has had to count them, or infinity."""
+    products: Count
+    """How many products with the chain would take as long as the solve did."""
 
     @classmethod
     def blank(cls, num_states: int, *batch: int) -> "HostFactors":
-        return cls(jnp.full(batch, superlu.NO_TICKET, jnp.int32))
+        none = jnp.zeros(batch, jnp.int32)
+        return cls(none + superlu.NO_TICKET, jnp.full(batch, jnp.inf, float), none)
 
     @property
     def is_set(self) -> Flag:
         return self.ticket != superlu.NO_TICKET
+
+    def for_next(self, has_changed: Flag) -> "HostFactors":
+        """For the next policy of a search, which goes straight to an LU if this one needed it."""
+        ticket = jnp.where(
+            has_changed & (self.ticket > 0), superlu.outdated(self.ticket), self.ticket
+        )
+        return replace(self, ticket=ticket, lifetime=jnp.where(has_changed, jnp.inf, self.lifetime))
+
+
+def suits_host(kernel: Kernel) -> bool:
+    return kernel.has_entries and kernel.shape[0] >= tuning.SPARSE_LU_FROM
 
 
 def sparse_lu_or_bicgstab(group: Group, so_far: Attempt) -> Attempt:
@@ -58,10 +77,13 @@ def sparse_lu_or_bicgstab(group: Group, so_far: Attempt) -> Attempt:
         known = known if isinstance(known, HostFactors) else HostFactors.blank(group.num_states)
         memory = jnp.where(known.is_set, 0, products_before_lu(inverse)), known.ticket
         start, may_cancel = so_far.solutions[index], group.options.may_cancel
-        x, certified, (_, ticket) = refine(
-            equation, corrector, memory, start, may_cancel=may_cancel
+        x, certified, (left, ticket), lifetime = refine(
+            equation, corrector, memory, start, may_cancel=may_cancel, lifetime=known.lifetime
         )
-        return Attempt(x, certified, HostFactors(ticket))
+        # The transpose counts the steps from all the states together, which is a poor bound.
+        lifetime = known.lifetime if equation.transpose else lifetime
+        products = lu_products(equation) - jnp.where(ticket == superlu.NO_TICKET, left, 0)
+        return Attempt(x, certified, HostFactors(ticket, lifetime, products))
 
     return group.map(solve, 1)
 
