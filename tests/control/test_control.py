@@ -6,6 +6,7 @@ import scipy.sparse.linalg
 import scipy.special
 
 import jaxmdp as jm
+from jaxmdp._src.linear import superlu
 from tests import oracle
 from tests.oracle import assert_close
 
@@ -79,3 +80,36 @@ def test_a_solution_prints_briefly():
     text = repr(jm.solve(jm.examples.bus_engine(), 0.9))
     assert "converged: True" in text
     assert len(text) < 600
+
+
+def test_a_long_row_of_actions_with_ties_masks_and_a_penalty(either_float):
+    transitions, rewards, _ = oracle.random_mdp(0, 12, 40)
+    transitions[:, 20:], rewards[:, 20:] = transitions[:, :20], rewards[:, :20]
+    rewards[:, :3], legal = -1e30, np.arange(40) % 20 > 0
+    rewards[:, 20] = 9
+    solution = jm.solve(jm.MDP(transitions, rewards, action_mask=np.tile(legal, (12, 1))), 0.999)
+    best = oracle.optimal_values(transitions[:, 21:], rewards[:, 21:], 0.999)
+    oracle.assert_entrywise(solution.values, best)
+    assert solution.optimal_actions[np.arange(12), solution.actions % 20 + 20].all()
+
+
+def test_a_controlled_queue_is_factored_only_a_few_times(monkeypatch):
+    """Two queues share a server. Howard's iteration would move its switching curve slowly."""
+    side, factored, splu = 60, [], superlu.splu
+    monkeypatch.setattr(superlu, "splu", lambda *a, **k: factored.append(0) or splu(*a, **k))
+    states = np.arange(side**2)
+    first, second = np.divmod(states, side)
+    arrivals = states + side * (first < side - 1), states + (second < side - 1)
+    served = states - side * (first > 0), states - (second > 0)
+    successors = np.stack([np.stack([*arrivals, done], axis=1) for done in served], axis=1)
+    chances = np.broadcast_to([0.24, 0.25, 0.51], successors.shape)
+    rewards = -np.stack([first**2 + 1.5 * second**2] * 2, axis=1)
+    found = jm.solve(jm.MDP(jm.Sparse(successors, chances), rewards), 0.99999)
+    entries = np.repeat(states, 3), successors[states, found.actions].ravel()
+    chain = scipy.sparse.csc_array((chances[:, 0].ravel(), entries))
+    system = scipy.sparse.eye_array(side**2, format="csc") - 0.99999 * chain
+    values = scipy.sparse.linalg.spsolve(system, rewards[:, 0])
+    oracle.assert_entrywise(found.values, values)
+    best = (rewards + 0.99999 * (chances * values[successors]).sum(axis=2)).max(axis=1)
+    assert_close(best, values, 1e-13)
+    assert 1 <= len(factored) <= 6

@@ -8,12 +8,14 @@ import scipy.sparse
 from scipy.sparse.linalg import splu
 
 import jaxmdp as jm
-from jaxmdp._src.linear import Discount, System, superlu
+from jaxmdp._src.linear import Discount, System, dispatch, superlu
 from jaxmdp._src.linear.group import Group, Options, Task
+from jaxmdp._src.linear.plan import Plan
 from jaxmdp._src.linear.solvers.arnoldi import arnoldi, hessenberg
 from jaxmdp._src.linear.solvers.bicgstab import bicgstab, brief_bicgstab
 from jaxmdp._src.linear.solvers.doubling import doubling
 from jaxmdp._src.linear.solvers.gth import gth
+from jaxmdp._src.linear.solvers.kept import kept_inverse, kept_lu
 from jaxmdp._src.linear.solvers.lu import blocked_gth, dense_lu
 from jaxmdp._src.linear.solvers.ordered import ordered_gth
 from jaxmdp._src.linear.solvers.richardson import richardson, shared_richardson
@@ -136,3 +138,13 @@ def test_states_that_linger_for_vastly_different_times_are_no_obstacle():
     found = attempt(bicgstab, scipy.sparse.csr_array(matrix), rhs, [gamma])
     assert found.certified.all()
     assert_entrywise(found.solutions[0], values)
+
+
+@pytest.mark.parametrize(("solver", "size"), [(kept_inverse, 12), (kept_lu, 60)])
+def test_a_derivative_needs_only_what_its_solve_left(solver, size, monkeypatch):
+    plan = dispatch.plan
+    monkeypatch.setattr(dispatch, "plan", lambda t: Plan((solver,)) if t.has_factors else plan(t))
+    matrix, rhs = hard_chain("walk", size + 1), spread(size + 1)
+    slope = jax.grad(lambda rewards: jm.values(jm.MRP(matrix, rewards), 0.3)[0])
+    assert (solver.__name__,) in jm.solver_plans(slope, rhs)
+    assert_entrywise(slope(rhs), exact(scipy.sparse.csr_array(matrix), corner(size + 1), 0.3, True))

@@ -51,9 +51,8 @@ def search(bellman: Bellman, stopping: Stopping, start: Search, until: Count) ->
 
     def improve_loosely(state: Search, change: PerState) -> Search:
         """After a slow evaluation, backups carry the news of each improvement further."""
-        backups = state.factors and search_tuning.backups_after(
-            state.factors.products, bellman.kernel
-        )
+        factors, kernel = state.factors, bellman.kernel
+        backups = None if factors is None else search_tuning.backups_after(factors.products, kernel)
         return loose_steps.improve(bellman, stopping, state, change, backups)
 
     def following(state: Search, system: System) -> Search:

@@ -45,4 +45,6 @@ def searches_together(kernel: Kernel) -> int:
     """How many of a batch a CPU takes at once: what fits its cache, or fills its cores with LUs."""
     num_states = kernel.shape[0]
     fewest = min(8, factoring_chunk(num_states)) if num_states < tuning.ITERATE_FROM else 1
+    if num_states <= tuning.TINY_IN_A_BATCH:
+        fewest = 2 * tuning.LONG_BATCH
     return max(tuning.CACHE_ENTRIES // (4 * kernel.size), fewest)

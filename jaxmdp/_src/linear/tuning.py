@@ -34,6 +34,8 @@ FEW_SOURCES = 0.01
 """With rewards in under this share of a mesh's states, its values span many orders of magnitude."""
 SPARSE_BACKUPS = 150
 """A sparse chain that needs more backups than this is solved sooner by BiCGSTAB."""
+HANDOVER_WORK = 2**19
+"""Starting the next solver takes as long as visiting this many transitions, whatever the size."""
 FEWEST_BACKUPS = 25
 """No chain is solved in fewer, so a smaller budget is not worth starting."""
 SOLVES_PER_PRODUCT = 8

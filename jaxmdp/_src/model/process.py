@@ -25,6 +25,7 @@ from jaxmdp._src.support.arrays import (
 )
 from jaxmdp._src.support.checks import check_fits
 from jaxmdp._src.support.derivatives import with_derivative
+from jaxmdp._src.support.reductions import all_of
 from jaxmdp._src.support.subnormal import at_least_subnormal, is_positive, is_subnormal
 from jaxmdp._src.support.summary import describe
 from jaxmdp._src.support.types import ActionMask, Flag, Input, PerAction, PerState, StateMask
@@ -139,7 +140,7 @@ class Model:
     @property
     def is_valid(self) -> Flag:
         """False if it was built from bad input under a transform, where nothing can raise."""
-        return jnp.isfinite(self.parts.rewards).all()
+        return all_of(jnp.isfinite(self.parts.rewards))
 
     @cached_property
     def may_underflow(self) -> bool:

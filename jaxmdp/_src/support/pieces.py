@@ -25,7 +25,7 @@ def in_pieces[T](function: Callable[..., T], *arguments: PyTree, fewest: int, mo
     # A callback takes only plain arrays, and would hide effects such as printing.
     kinds = {getattr(x.dtype, "kind", "") for x in (*program.in_avals, *program.out_avals)}
     run = routine.member if program.effects or kinds - set("biuf") else partial(_run, routine)
-    return jax.tree.structure(like).unflatten(run(jax.tree.leaves(arguments)))
+    return jax.tree.unflatten(jax.tree.structure(like), run(jax.tree.leaves(arguments)))
 
 
 @dataclass(frozen=True)

@@ -124,7 +124,7 @@ def _call_back[T](fill: Callable[[list, list], None], like: T, leaves: list) -> 
 
     types = [jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(like)]
     results = buffer_callback(callback, types, vmap_method="sequential")(*leaves)
-    return jax.tree.structure(like).unflatten(results)
+    return jax.tree.unflatten(jax.tree.structure(like), results)
 
 
 def _copy(results: PyTree, outputs: list[np.ndarray]) -> None:

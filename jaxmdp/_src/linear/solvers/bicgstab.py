@@ -9,6 +9,7 @@ from jaxmdp._src.linear import tuning
 from jaxmdp._src.linear.group import Attempt, Group
 from jaxmdp._src.linear.preconditioner import Preconditioner
 from jaxmdp._src.linear.refinement import Correction, refine
+from jaxmdp._src.linear.system import Equation
 from jaxmdp._src.support.arrays import dot
 from jaxmdp._src.support.types import Count, Flag, PerState, Scalar
 

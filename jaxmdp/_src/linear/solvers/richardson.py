@@ -16,6 +16,7 @@ from jaxmdp._src.linear.group import Attempt, Group
 from jaxmdp._src.linear.system import Equation
 from jaxmdp._src.support.batch import any_in_batch, when
 from jaxmdp._src.support.reductions import min_of, sum_of
+from jaxmdp._src.support.staging import LEAST_STEP_WORK
 from jaxmdp._src.support.types import Count, Flag, PerState, Scalar
 
 _TYPICAL_REDUCTION = 1e-12
@@ -41,7 +42,13 @@ def richardson(group: Group, so_far: Attempt) -> Attempt:
         return _in_chunks(group, budget, group.chunk(kernel.size))
     # The cheaper a product is, the more of them should share one check of the residual.
     stride = 1 if kernel.is_dense else 2 if kernel.width > 5 else 4
-    return group.map(lambda i: _back_up(group.equation(i), budget, stride, group.task(i).guess), 1)
+
+    def solve(index: Count) -> Attempt:
+        equation = group.equation(index)
+        handover = tuning.HANDOVER_WORK // max(equation.chain.kernel.size, LEAST_STEP_WORK)
+        return _back_up(equation, budget + handover, stride, group.task(index).guess)
+
+    return group.map(solve, 1)
 
 
 def shared_richardson(group: Group, so_far: Attempt) -> Attempt:
