@@ -26,6 +26,14 @@ def solve_batch(batch: Batch, options: Options, platform: Platform) -> Attempt:
     system = batch.tree.system
     if not (platform.may_defer and system.discount.is_traced):
         return _solve_by_plan(batch, options, platform)
+    if system.kernel.is_dense and not batch.axes_of((system.kernel, system.policy)):
+        # Outside the branches, XLA mixes the chain once for a solve and its derivative.
+        kernel, policy = batch[0].system.kernel.collapsed(batch[0].system.policy)
+        kernel, policy = jax.tree.map(
+            lambda x: jnp.expand_dims(x, range(len(batch.sizes))), (kernel, policy)
+        )
+        system = replace(system, kernel=kernel, policy=policy)
+        batch = replace(batch, tree=batch.tree._replace(system=system))
     usual = replace(system, discount=system.discount.below_one(), recurrent=None, exits=None)
     usual_batch, size = (
         replace(batch, tree=batch.tree._replace(system=usual)),

@@ -8,7 +8,7 @@ NEAR_ONE = 5e-6
 
 TINY = 16
 """Up to this many states, elimination written out in vector operations beats a call of LAPACK."""
-TINY_IN_A_BATCH = 48
+TINY_IN_A_BATCH = 32
 """The same in a batch of at least `LONG_BATCH`, whose vector operations are longer."""
 LONG_BATCH = 32
 """A shorter batch is eliminated in a loop, which XLA compiles into a single kernel."""
