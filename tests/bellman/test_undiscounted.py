@@ -249,3 +249,21 @@ def test_a_loop_that_earns_entropy_has_no_soft_value(rewards, either_float):
     mdp = jm.MDP(np.eye(2)[[[0, 0, 1], [1, 1, 1]]], [rewards, [0, 0, 0]], terminal=[1])
     with pytest.raises(jm.ConvergenceError, match="At gamma = 1"):
         jm.solve(mdp, 1, temperature=1.0)
+
+
+@pytest.mark.parametrize("leak", [1e-11, 1e-12, 1e-14])
+@pytest.mark.parametrize("ends", [True, False], ids=["exit", "discount"])
+def test_a_gain_hidden_by_very_long_episodes_is_found(leak, ends, either_float):
+    """State 3 can stay for 5 a step. The other states cost more on average, but not at once."""
+    moves = np.zeros((6, 2, 6))
+    moves[0, 0, [1, 3]], moves[0, 1, [1, 2]] = [0.2, 0.8], [0.75, 0.25]
+    moves[2, 1, [1, 2]], moves[4, 0, [2, 3]] = [0.25, 0.75], [0.8, 0.2]
+    moves[[1, 1, 2, 3, 3, 4, 5, 5], [0, 1, 0, 0, 1, 1, 0, 1], [2, 0, 4, 4, 3, 1, 5, 5]] = 1
+    costs = np.array([[60, 70], [3, 6], [10, 40], [4, 5], [7, 9], [0 if ends else 1e9] * 2])
+    if ends:
+        moves = (1 - leak) * moves + leak * np.eye(6)[5]
+        solution = jm.solve(jm.MDP(moves, -costs, terminal=[5]), 1)
+    else:
+        solution, leak = jm.solve(jm.MDP(moves, -costs), 1 - leak), 1 - (1 - leak)
+    assert solution.actions[3] == 1
+    np.testing.assert_allclose(solution.values[:5], -5 / leak, 1e-6)

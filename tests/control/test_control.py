@@ -113,3 +113,18 @@ def test_a_controlled_queue_is_factored_only_a_few_times(monkeypatch):
     best = (rewards + 0.99999 * (chances * values[successors]).sum(axis=2)).max(axis=1)
     assert_close(best, values, 1e-13)
     assert 1 <= len(factored) <= 6
+
+
+def test_loose_steps_do_not_chase_their_own_rounding():
+    """Many cycles tie at 1 a step, so only rounding tells their values of 1e7 apart."""
+    for seed in range(40):
+        random = np.random.default_rng(seed)
+        chances = random.dirichlet(np.ones(2), (40, 19))
+        successors = np.clip(
+            np.arange(40)[:, None, None] + random.integers(-1, 3, (40, 19, 2)), 0, 39
+        )
+        rewards = random.integers(0, 2, (40, 19)) * (np.arange(40) < 39)[:, None]
+        mdp = jm.MDP(jm.Sparse(successors, chances), rewards, terminal=[39]).to_dense()
+        found = jm.solve(mdp, 1 - 1e-7, max_steps=50)
+        assert found.converged
+        assert_close(found.values, jm.solve(mdp, 1 - 1e-7, method="policy_iteration").values)

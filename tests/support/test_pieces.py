@@ -85,3 +85,14 @@ def test_a_study_of_planning(workers, either_float):
     assert workers()
     assert_entrywise(found, [oracle.optimal_values(*pair, 0.99) for pair in arrays])
     assert jm.solver_plans(jax.vmap(lambda mdp: jm.solve(mdp, 0.99)), stack) == [("gth",)]
+
+
+def test_a_derivative_through_a_staged_batch_keeps_members_and_steps_apart():
+    def powers(x):
+        def run(x):
+            return jax.lax.scan(lambda power, _: (power * x,) * 2, 1.0, length=3)[1]
+
+        return in_pieces(run, x, fewest=1, most=2)
+
+    x = np.array([2.0, 3.0, 5.0])
+    assert_close(jax.grad(lambda x: jax.jit(jax.vmap(powers))(x)[:, -1].sum())(x), 3 * x**2)

@@ -17,8 +17,8 @@ from jaxmdp._src.average.classes import Classes
 from jaxmdp._src.kernels import Chain, Kernel
 from jaxmdp._src.linear import Discount, System, factor, solve
 from jaxmdp._src.support.arrays import take
-from jaxmdp._src.support.batch import any_in_batch
 from jaxmdp._src.support.checks import poison
+from jaxmdp._src.support.float64 import rarely
 from jaxmdp._src.support.reductions import all_of, any_of
 from jaxmdp._src.support.types import Count, Flag, PerState, Policy
 
@@ -133,16 +133,12 @@ def with_good_anchors[T](
         guess = jnp.where(any_of(guess), guess, recurrent)
         guess = lax.fori_loop(0, steps, lambda _, mass: mass + chain.push(mass), guess)
 
-    def survey(is_first: Flag) -> PerState:
-        leak = 1 / jnp.where(is_first, *_SURVEY_STEPS)
-        system = System(kernel, policy, Discount(1 - leak, leak))
-        return solve(system, recurrent / recurrent.sum(), transpose=True, slack=_SURVEY_SLACK)
-
     def attempt(state: _Attempt) -> _Attempt:
         last, _, attempts, surveys = state
         is_known = unanchored.total(recurrent * last.stationary) > 0
         is_lost = ~all_of(is_known | (unanchored.total(recurrent) == 1))
-        scores = lax.cond(any_in_batch(is_lost), survey, lambda _: last.stationary, surveys == 0)
+        arguments = kernel, policy, recurrent, surveys == 0
+        scores = rarely(is_lost, _survey, *arguments, otherwise=last.stationary)
         classes = unanchored.anchored_at_highest(jnp.where(is_lost, scores, last.stationary))
         limit = LimitingMatrix.of(kernel, policy, classes)
         at_anchor = classes.total(classes.anchors * limit.stationary)
@@ -158,3 +154,10 @@ def with_good_anchors[T](
     start = Anchored(like, unanchored, guess), jnp.bool_(False), jnp.int32(0), jnp.int32(0)
     found, is_good, *_ = lax.while_loop(is_worth_repeating, attempt, start)
     return found._replace(result=poison(found.result, is_good))
+
+
+def _survey(kernel: Kernel, policy: Policy, recurrent: PerState, is_first: Flag) -> PerState:
+    """Roughly how often each state is visited in a long run."""
+    leak = 1 / jnp.where(is_first, *_SURVEY_STEPS)
+    system = System(kernel, policy, Discount(1 - leak, leak))
+    return solve(system, recurrent / recurrent.sum(), transpose=True, slack=_SURVEY_SLACK)

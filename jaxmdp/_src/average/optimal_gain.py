@@ -26,7 +26,7 @@ from jaxmdp._src.model.policy import even_over
 from jaxmdp._src.support.checks import ConvergenceError, has_failed, poison
 from jaxmdp._src.support.entry import entry_point
 from jaxmdp._src.support.float64 import in_float64
-from jaxmdp._src.support.reductions import all_of, any_of
+from jaxmdp._src.support.reductions import all_of, any_of, max_norm
 from jaxmdp._src.support.summary import result
 from jaxmdp._src.support.types import Actions, Count, Flag, Input, PerAction, PerState
 
@@ -50,7 +50,7 @@ class AverageSolution(NamedTuple):
         distribution: (S,) the share of time spent in each state, from the model's `initial`.
         policy: (S, A) one-hot probabilities. The three fields above are this policy's.
         actions: (S,) the same policy as integers.
-        converged: false if `max_steps` ran out.
+        converged: false only with `max_steps`, if they ran out or rounding hid the best action.
         steps: how many policies were tested for an improvement.
 
     Example:
@@ -172,6 +172,7 @@ def _iterate(
             read, ([zeros] * 3, actions), ranker.kernel, actions, state.evaluated.stationary
         )
         is_cycling = all_of(improved == state.checkpoint)
+        is_cycling |= (count > 1) & _is_worse(terms, state.evaluated.result)
         return _Progress(
             Anchored(terms, classes, stationary),
             actions,
@@ -184,6 +185,7 @@ def _iterate(
     def goes_on(state: _Progress) -> Flag:
         has_changed = any_of(state.improved != state.actions) | (state.evaluations == 0)
         is_sound = all_of(jnp.isfinite(state.evaluated.result[0]))
+        is_sound &= state.cycles <= 2 * len(_TIE_WIDTHS)
         return has_changed & is_sound & (state.evaluations <= step_limit)
 
     no_classes = Classes(zeros > 0, zeros > 0, actions)
@@ -192,3 +194,9 @@ def _iterate(
     end = lax.while_loop(goes_on, advance, start)
     converged = all_of(end.improved == end.actions) & (end.evaluations <= step_limit)
     return end.evaluated, end.actions, converged, jnp.minimum(end.evaluations, step_limit)
+
+
+def _is_worse(new: Terms, old: Terms) -> Flag:
+    """Whether a bias fell though no gain rose. Only rounding can lead to such a policy."""
+    has_fallen = new[1] < old[1] - 1e-6 * max_norm(old[1])
+    return any_of(has_fallen) & all_of(new[0] <= old[0] + _FINEST_TIE * jnp.abs(old[0]))

@@ -20,8 +20,8 @@ from jaxmdp._src.support.types import Flag, PerAction, PerState, Policy
 
 _MARGIN = 1e-8
 """An action changes only if it gains this share of the gross, so that no solver's error does it."""
-_LARGEST_REFINEMENT = 1e-3
-"""A larger share of the gross means that the chain lives over 1e13 steps, and that refining would
+_LARGEST_REFINEMENT = 1e3
+"""A larger multiple of the gross means that the chain lives over 1e16 steps, and that refining would
 only magnify the rounding of its values."""
 
 
@@ -76,7 +76,9 @@ def improve(
     else:
         is_clear = only_at_one(bellman.discount, lambda: _is_clear(bellman, state), is_clear)
         is_clear = jnp.where(is_exact, is_clear, memory.is_clear & ~changed)
-        is_best = ~is_exact | (is_clear & (stopping.tol is None))
+        # A refinement proves little while its margin is wider than the rounding of the values.
+        is_sharp = is_frozen | all_of(margin <= ROUNDING * gross)
+        is_best = jnp.where(is_exact, is_clear & (stopping.tol is None), is_sharp)
         passes = jnp.where(bellman.discount.is_one, is_best, passes)
         phase = jnp.where(passes | is_void | (rounds >= tuning.MOST_REFINEMENTS), DONE, REFINE)
         phase = jnp.where(changed, state.phase, jnp.where(has_switched, EXACT, phase))

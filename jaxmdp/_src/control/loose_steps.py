@@ -68,7 +68,11 @@ def _judged(bellman: Bellman, stopping: Stopping, before: Search, change: PerSta
     else:
         allowed, goal = complement * 0.6 * stopping.tol, complement * stopping.tol / 2
     goal = jnp.maximum(goal, noise / 3)
-    phase = jnp.where(residual > goal, LOOSE, jnp.where(residual + noise <= allowed, DONE, EXACT))
+    # An evaluation magnifies the noise by up to 1 / (1 − γ), and the policy may then chase that.
+    has_stalled = (residual >= pacing.least_residual) & (complement * residual <= noise)
+    phase = jnp.where(
+        (residual > goal) & ~has_stalled, LOOSE, jnp.where(residual + noise <= allowed, DONE, EXACT)
+    )
     # Loose evaluations can cycle, so each step without progress makes the next more exact.
     forcing = pacing.forcing * jnp.where(residual < pacing.least_residual, 1, tuning.TIGHTENING)
     pacing = pacing._replace(

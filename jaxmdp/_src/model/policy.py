@@ -304,11 +304,16 @@ def _masked_softmax(logits: PerAction, legal: PerAction, keep_tiny: bool) -> Per
     logits = jnp.where(legal, logits, -jnp.inf)
     # The direct derivative of a nearly certain action, π − π², would cancel. Holding its gap at 0
     # makes autodiff find it as minus the sum of the other actions' derivatives.
-    gaps = logits - over_actions("max", jnp.positive, logits)[..., None]
+    peaks = over_actions("max", jnp.positive, logits)[..., None]
+    gaps = logits - peaks
     leads = (gaps == 0) & (over_actions("sum", lambda x: 1.0 * (x == 0), gaps) == 1)[..., None]
-    weights = jax.lax.optimization_barrier(
-        jnp.exp(with_derivative(gaps, jnp.where(leads, 0, gaps)))
-    )
+    weights = jnp.exp(with_derivative(gaps, jnp.where(leads, 0, gaps)))
+    if logits.dtype == jnp.float32:
+        # A gap of 30 is rounded by 1e-6. Knuth's two-sum finds what was lost.
+        part = gaps - logits
+        lost = jax.lax.stop_gradient((logits - (gaps - part)) - (peaks + part))
+        weights *= 1 + jnp.where(jnp.abs(lost) < 1e-4, lost, 0)
+    weights = jax.lax.optimization_barrier(weights)
     # The select stops the infinite slope of a caller's log(0) from reaching the logits.
     policy = jnp.where(legal, weights / over_actions("sum", jnp.positive, weights)[..., None], 0)
     return at_least_subnormal(policy, gaps > -jnp.inf) if keep_tiny else policy

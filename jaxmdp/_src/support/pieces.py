@@ -10,7 +10,7 @@ from jax.extend.core import jaxpr_as_fun
 from jaxtyping import Array, PyTree
 
 from jaxmdp._src.support.batch import Batch
-from jaxmdp._src.support.derivatives import value_and_sparse_jvp
+from jaxmdp._src.support.derivatives import value_and_sparse_jvp, with_derivative
 from jaxmdp._src.support.float64 import KeepDtype, bind, routine_p
 from jaxmdp._src.support.platform import Platform
 
@@ -54,4 +54,11 @@ def _run(routine: _Pieces, leaves: list[Array]) -> list[Array]:
 
 @partial(_run.defjvp, symbolic_zeros=True)
 def _run_jvp(routine: _Pieces, primals: tuple, tangents: tuple) -> tuple[list, list]:
-    return value_and_sparse_jvp(routine.member, primals[0], tangents[0])
+    values, changes = value_and_sparse_jvp(routine.member, primals[0], tangents[0])
+    # Under `vmap`, JAX assumes that a rule's results have their batch axes where the function's do.
+    arrays = KeepDtype(jax.lax.stop_gradient((values, primals)))
+    return with_derivative(bind(routine_p, _batch_first, arrays, values), values), changes
+
+
+def _batch_first(batch: Batch, _: Platform) -> list[Array]:
+    return batch.vmap(lambda member: member.arrays[0])

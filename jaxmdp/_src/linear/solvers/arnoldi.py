@@ -5,6 +5,7 @@ Each γ then costs a solve with the small matrix I − γH, and its residual is 
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -25,6 +26,8 @@ from jaxmdp._src.support.types import Count, Flag, PerState, Scalar
 
 _BLOCK = 24
 """The basis is read this many vectors at a time, which skips its unused rows."""
+_WIDE_BLOCK = 64
+"""The same for products with many columns."""
 _SERIES_REACH = 40
 """With 1 − γ over this divided by S, a power series is exact within S terms."""
 
@@ -140,9 +143,36 @@ def _solve_in_basis(basis: Basis, group: Group) -> Attempt:
     support = fixed_point(lambda seen: seen | (shared.move(1.0 * seen) > 0), sources.any(axis=0))
 
     rhs, gammas = group.map(lambda i: ((e := group.equation(i)).rhs, e.discount.gamma))
-    parts = matmul(rhs, vectors.T)
-    weights = _solve_shifted(columns[:, :-1], size, gammas, parts.T)
-    solutions = jnp.where(support, matmul(weights.T, vectors), 0)
+    # A right-hand side that all share is projected once. Only γ = 1 changes it, and is not served.
+    rhs = rhs if group.tasks.axes_of(group.tasks.tree.rhs) else group.task(0).rhs[None]
+    height = min(_WIDE_BLOCK, len(vectors))
+
+    def over_blocks[T](step: Callable[[Count, Array, T], T], start: T) -> T:
+        """`step(first, rows, state)` for the rows in use, of which there may be a tenth."""
+
+        def advance(index: Count, state: T) -> T:
+            first = jnp.minimum(index * height, len(vectors) - height)
+            is_new = first + jnp.arange(height) >= index * height
+            return step(first, items(vectors, first, height) * is_new[:, None], state)
+
+        return lax.fori_loop(jnp.int32(0), (size + height - 1) // height, advance, start)
+
+    def project(first: Count, block: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        along = matmul(block, rhs.T)
+        parts = with_item(state[0], first, items(state[0], first, height) + along)
+        return parts, state[1] - matmul(along.T, block)
+
+    parts, outside = over_blocks(project, (jnp.zeros((len(vectors), len(rhs))), rhs))
+    parts = jnp.broadcast_to(parts, (len(vectors), group.count))
+    weights = _solve_shifted(columns[:, :-1], size, gammas, parts)
+    solutions = over_blocks(
+        lambda first, block, total: total + matmul(items(weights, first, height).T, block),
+        jnp.zeros((group.count, group.num_states)),
+    )
+    solutions, outside = (
+        jnp.where(support, solutions, 0),
+        jnp.broadcast_to(outside, solutions.shape),
+    )
     overhangs = gammas * jnp.abs(item(weights, size - 1)) * overhang
 
     def is_certified(index: Count, x: PerState, outside: PerState, overhang: Scalar) -> Flag:
@@ -152,7 +182,7 @@ def _solve_in_basis(basis: Basis, group: Group) -> Attempt:
         in_norm = accuracy.passes_in_norm(equation, *norms) & ~equation.discount.is_one
         return in_norm & accuracy.norm_proves_entries(equation, *norms, least)
 
-    rows = jnp.arange(group.count), solutions, rhs - matmul(parts, vectors), overhangs
+    rows = jnp.arange(group.count), solutions, outside, overhangs
     return Attempt(solutions, jax.vmap(is_certified)(*rows))
 
 
