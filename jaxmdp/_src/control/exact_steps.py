@@ -77,10 +77,14 @@ def improve(
         is_clear = only_at_one(bellman.discount, lambda: _is_clear(bellman, state), is_clear)
         is_clear = jnp.where(is_exact, is_clear, memory.is_clear & ~changed)
         # A refinement proves little while its margin is wider than the rounding of the values.
-        is_sharp = is_frozen | all_of(margin <= ROUNDING * gross)
+        is_beaten = _is_beaten(bellman, state)
+        is_sharp = is_frozen | (all_of(margin <= ROUNDING * gross) & ~is_beaten)
         is_best = jnp.where(is_exact, is_clear & (stopping.tol is None), is_sharp)
         passes = jnp.where(bellman.discount.is_one, is_best, passes)
-        phase = jnp.where(passes | is_void | (rounds >= tuning.MOST_REFINEMENTS), DONE, REFINE)
+        is_spent = is_void | (~passes & (rounds >= tuning.MOST_REFINEMENTS))
+        phase = jnp.where(passes, DONE, REFINE)
+        phase = jnp.where(is_spent, jnp.where(is_beaten, FAILED, DONE), phase)
+        rounds = jnp.where(changed, 0, rounds)
         phase = jnp.where(changed, state.phase, jnp.where(has_switched, EXACT, phase))
         is_due, kept = is_exact & (phase == REFINE), (values, advantages)
         choose = partial(jax.tree.map, partial(jnp.where, is_due))
@@ -142,6 +146,13 @@ def _passes(bellman: Bellman, stopping: Stopping, state: Search) -> Flag:
         floor = AIM * jnp.minimum(ROUNDING * state.gross, bellman.temperature)
         allowed += jnp.where(bellman.discount.is_one, floor, 0)
     return all_of(jnp.abs(bellman.best(state.advantages)) <= allowed)
+
+
+def _is_beaten(bellman: Bellman, state: Search) -> Flag:
+    """Whether another action seems to gain on the policy's, by enough to show in a value."""
+    own = jnp.maximum(average(state.policy, state.advantages), 0)
+    least = _MARGIN * (bellman.discount.complement * state.gross + own)
+    return any_of(bellman.largest(state.advantages) > own + least)
 
 
 def _is_clear(bellman: Bellman, state: Search) -> Flag:

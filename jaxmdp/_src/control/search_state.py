@@ -42,7 +42,7 @@ class Refining(NamedTuple):
     """What the other two phases remember."""
 
     rounds: Count
-    """How many refinements have changed no action."""
+    """How many refinements there have been since an action changed."""
     has_switched: Flag
     """Whether one has changed an action since the last exact evaluation."""
     has_closed_loop: Flag
