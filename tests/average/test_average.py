@@ -106,14 +106,14 @@ def test_the_optimum_matches_brute_force(either_float):
 
 def hidden_bias():
     """Gain and bias equations hold for both actions of state 0. Discounting prefers to stay."""
-    return padded({(0, 0): (0, {0: 1}), (0, 1): (-1e5, {1: 1}), (1, 0): (1e5 + 1, {2: 1})})
+    return padded({(0, 0): (0, {0: 1}), (0, 1): (-1e6, {1: 1}), (1, 0): (1e6 + 1, {2: 1})})
 
 
 def test_the_bias_is_optimal_where_the_gain_leaves_a_choice(either_float):
     solution = jm.solve_average(hidden_bias())
     assert (solution.actions[0], solution.bias[0]) == (1, 1)
     # Here only the third term sees that a free loop beats a costly exit.
-    loop = {(0, 0): (1e5, {1: 1}), (1, 0): (-1e5 - 1, {2: 1}), (0, 1): (0, {0: 1})}
+    loop = {(0, 0): (1e6, {1: 1}), (1, 0): (-1e6 - 1, {2: 1}), (0, 1): (0, {0: 1})}
     solution = jm.solve_average(padded(loop))
     assert (solution.actions[0], solution.bias[0]) == (1, 0)
 

@@ -177,8 +177,7 @@ def test_a_chain_that_outlives_float64_still_gets_its_value():
     assert jm.state_occupancy(model, 1, normalize=False)[-2] == pytest.approx(5)
 
 
-@pytest.mark.thorough
-def test_such_a_chain_too_large_to_factor_is_an_error():
+def test_such_a_chain_whose_pivots_underflow_is_an_error():
     matrix, rewards = uphill_walk(1030)
     with pytest.raises(jm.ConvergenceError, match="too slowly"):
         jm.values(jm.MRP(scipy.sparse.csr_array(matrix), rewards, terminal=[1029]), 1)

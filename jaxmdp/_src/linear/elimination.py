@@ -106,10 +106,9 @@ class Elimination:
                 row[column], self.columns[stored + k], self.weights[stored + k] = 0, column, weight
                 return pivot + weight
 
-            self.pivots[place], self.exits[place] = (
-                self.memory.loop(0, later, keep, leaving),
-                leaving,
-            )
+            pivot = self.memory.loop(0, later, keep, leaving)
+            # −1 marks a state that nothing leaves, and spares its value of 0 a division by 0.
+            self.pivots[place], self.exits[place] = jnp.where(pivot == 0, -1, pivot), leaving
             row[place], self.uppers[place], self.lowers[place + 1] = 0, stored, stored + later
             return place + 1, stored + later, work
 

@@ -10,27 +10,28 @@ from jaxmdp._src.linear.cancellation import is_lost, may_be_lost
 from jaxmdp._src.linear.elimination import Elimination
 from jaxmdp._src.linear.group import Attempt, Group
 from jaxmdp._src.support.arrays import take
-from jaxmdp._src.support.reductions import any_of
+from jaxmdp._src.support.reductions import all_of, any_of
 from jaxmdp._src.support.scalar_code import ZERO, Index, Memory
 from jaxmdp._src.support.types import Count, Flag, PerState, Scalar
 
-_LEAST_LEAK = 1e-305
-"""The pivot of an excluded state, whose right-hand side is 0."""
+_LEAST_PIVOT = 1e-290
+"""A smaller one may have lost its terms to underflow."""
 
 
 def ordered_gth(group: Group, so_far: Attempt) -> Attempt:
     def solve(index: Count) -> Attempt:
         equation, size = group.equation(index).magnified(), group.num_states
         chain, discount = equation.chain, equation.discount
-        kept = discount.gamma * equation.restrict(jnp.ones(size))
-        graph = Graph.of(chain.kernel, kept[:, None] * chain.weights)
+        inside = equation.restrict(jnp.ones(size))
+        graph = Graph.of(chain.kernel, discount.gamma * inside[:, None] * chain.weights)
         order = Components.of(graph, size)
         sweep = partial(_in_order, equation.transpose, graph.in_order(order), order)
-        leak, rhs = jnp.maximum(discount.complement, _LEAST_LEAK), take(equation.rhs, order.states)
+        rhs, is_excluded = take(equation.rhs, order.states), take(inside, order.states) == 0
 
         def solve_for(turn: Count | int, found: tuple) -> tuple:
             sides = jnp.where(turn == 0, rhs, jnp.abs(rhs))
-            x, is_done = sweep(leak, sides)
+            x, pivots, is_done = sweep(discount.complement, sides)
+            is_done &= all_of(is_excluded | (pivots > _LEAST_PIVOT))
             return jnp.where(turn == 0, x, found[0]), jnp.abs(x), is_done
 
         if group.options.may_cancel or not discount.near_one:
@@ -41,14 +42,15 @@ def ordered_gth(group: Group, so_far: Attempt) -> Attempt:
             certified &= ~is_lost(x, rhs, gross)
         x = equation.restrict(take(x, order.places)) / equation.unit
         is_bad = equation.has_bad_input
-        return Attempt(jnp.where(is_bad, jnp.nan, x * certified), certified | is_bad)
+        return Attempt(jnp.where(is_bad, jnp.nan, jnp.where(certified, x, 0)), certified | is_bad)
 
     return group.map(solve, 1)
 
 
 def _in_order(
     transpose: bool, graph: Graph, order: Components, leak: Scalar, rhs: PerState
-) -> tuple[PerState, Flag]:
+) -> tuple[PerState, PerState, Flag]:
+    """The solution, the pivots, and whether it finished within its budget."""
     memory = Memory()
     size, x = len(rhs), memory.cells(rhs)
     num_actions = len(graph.starts) // size
@@ -71,4 +73,4 @@ def _in_order(
         return state[0] + end - first, is_done
 
     is_done = memory.repeat(lambda s: (s[0] < size) & s[1], solve_next, (ZERO, True))[1]
-    return x.array, is_done
+    return x.array, elimination.pivots.array[:-1], is_done
