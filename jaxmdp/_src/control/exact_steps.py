@@ -21,8 +21,8 @@ from jaxmdp._src.support.types import Flag, PerAction, PerState, Policy
 _MARGIN = 1e-8
 """An action changes only if it gains this share of the gross, so that no solver's error does it."""
 _LARGEST_REFINEMENT = 1e3
-"""A larger multiple of the gross means that the chain lives over 1e16 steps, and that refining would
-only magnify the rounding of its values."""
+"""A larger multiple of the gross means that the chain lives over 1e16 steps, and that refining
+would only magnify the rounding of its values."""
 
 
 def right_hand_sides(bellman: Bellman, state: Search, policy: Policy) -> tuple[PerState, PerState]:

@@ -60,5 +60,5 @@ def _run_jvp(routine: _Pieces, primals: tuple, tangents: tuple) -> tuple[list, l
     return with_derivative(bind(routine_p, _batch_first, arrays, values), values), changes
 
 
-def _batch_first(batch: Batch, _: Platform) -> list[Array]:
+def _batch_first(batch: Batch, platform: Platform) -> list[Array]:
     return batch.vmap(lambda member: member.arrays[0])
