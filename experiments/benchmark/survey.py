@@ -149,6 +149,8 @@ def averaged(call):
 
 def survey(name, size, draw):
     call, size = CALLS[name], draw.size(size)
+    if jax.default_backend() != "cpu":  # Or a plain float32 product would keep only three digits.
+        jax.config.update("jax_default_matmul_precision", "highest")
     for bits in (32, 64):
         jax.config.update("jax_enable_x64", bits == 64)
         mdp, transitions = call.model(size, draw.random)

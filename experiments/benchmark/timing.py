@@ -95,6 +95,4 @@ def in_fresh_process(function: Callable, *arguments):
 
 def _use_float64() -> None:
     jax.config.update("jax_enable_x64", True)
-    # On a GPU, a plain float32 product would otherwise keep only three digits.
-    jax.config.update("jax_default_matmul_precision", "highest")
     jax.config.update("jax_enable_compilation_cache", False)

@@ -186,3 +186,14 @@ def test_the_rounding_of_shaped_rewards_makes_no_loop_worth_taking(float32):
         shaped = jm.MDP(transitions, np.asarray(lake.rewards) + shaping, terminal=~is_open)
         bias = jm.solve_average(shaped).bias + potential
         np.testing.assert_allclose(bias, jm.solve_average(lake).bias, atol=1e-5)
+
+
+def test_a_large_dense_chain_has_its_distribution_whether_or_not_it_mixes(either_float):
+    """Both chains are reversible, so their distributions are known in closed form."""
+    weights = np.random.default_rng(0).random((520, 520))
+    weights += weights.T
+    for link in 1, 1e-9:
+        linked = np.where((np.arange(520) < 100)[:, None] == (np.arange(520) < 100), 1, link)
+        totals = (linked * weights).sum(axis=1)
+        chain = jm.MRP(linked * weights / totals[:, None], np.zeros(520), initial=0)
+        np.testing.assert_allclose(jm.stationary_distribution(chain), totals / totals.sum(), 1e-6)

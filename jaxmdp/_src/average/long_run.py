@@ -11,7 +11,8 @@ from jaxmdp._src.average.long_run_derivatives import Inputs, Terms, differentiab
 from jaxmdp._src.average.power_iteration import power_iteration
 from jaxmdp._src.bellman.dead_ends import can_reach
 from jaxmdp._src.bellman.problem import Problem, numerical_failure
-from jaxmdp._src.linear.tuning import DENSE_WORKSPACE_STATES
+from jaxmdp._src.linear.solvers.richardson import affordable_backups
+from jaxmdp._src.linear.tuning import DENSE_WORKSPACE_STATES, ITERATE_FROM
 from jaxmdp._src.model import Model
 from jaxmdp._src.support.arrays import default_float, is_float
 from jaxmdp._src.support.batch import any_in_batch
@@ -135,17 +136,18 @@ def is_free_of_underflow(problem: Problem, policy: Policy, classes: Classes) -> 
 
 def _evaluate(inputs: Inputs) -> tuple[Terms, Classes]:
     zeros = jnp.zeros_like(inputs.initial)
-    kernel, policy, initial, rewards = inputs
+    (kernel, policy), (*_, initial, rewards) = inputs.kernel.collapsed(inputs.policy), inputs
 
     def by_solving() -> tuple[Terms, Classes]:
         like = [zeros] * (1 if rewards is None else 3)
         return with_good_anchors(inputs.terms, like, kernel, policy, zeros)[:2]
 
-    is_factorable = kernel.is_dense or kernel.has_entries or len(zeros) <= DENSE_WORKSPACE_STATES
-    if rewards is not None or is_factorable:
+    is_factorable = kernel.has_entries or len(zeros) <= DENSE_WORKSPACE_STATES
+    if rewards is not None or (len(zeros) < 2 * ITERATE_FROM if kernel.is_dense else is_factorable):
         return by_solving()
-    # Where products are all there is, they may find the distribution without the graph search.
-    mass, is_certified = power_iteration(kernel.under(policy))
+    # Products may find the distribution without the graph search, and sooner than an elimination.
+    budget = [affordable_backups(len(zeros), is_dense=True)] * kernel.is_dense
+    mass, is_certified = power_iteration(kernel.under(policy), *budget)
     states = jnp.arange(len(mass), dtype=jnp.int32)
     found = [mass * initial.sum()], Classes(mass > 0, states == mass.argmax(), 0 * states)
     return lax.cond(any_in_batch(~is_certified), by_solving, lambda: found)

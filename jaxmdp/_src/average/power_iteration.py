@@ -25,7 +25,7 @@ _ALIGNED = 0.9999
 """The squared cosine from which two changes are taken to come from one slow mode."""
 
 
-def power_iteration(chain: Chain) -> tuple[PerState, Flag]:
+def power_iteration(chain: Chain, budget: int = _MOST_STEPS) -> tuple[PerState, Flag]:
     """The distribution, and whether it is certified. It is not if the chain is slow or periodic."""
     num_states = chain.kernel.shape[0]
 
@@ -33,7 +33,7 @@ def power_iteration(chain: Chain) -> tuple[PerState, Flag]:
         return lax.fori_loop(0, _STRIDE, lambda _, mass: chain.push(mass), mass)
 
     target = jnp.arange(num_states) == push_many(jnp.ones(num_states)).argmax()
-    memory = _memory(chain, target)
+    memory = _memory(chain, target, min(budget, _MOST_STEPS_TO_REACH))
 
     type State = tuple[PerState, Flag, Count, PerState]
 
@@ -49,7 +49,7 @@ def power_iteration(chain: Chain) -> tuple[PerState, Flag]:
         return mass, is_certified, state[2] + _STRIDE, change
 
     def goes_on(state: State) -> Flag:
-        return ~state[1] & (state[2] < _MOST_STEPS) & (memory < 10 * _SHORT_MEMORY)
+        return ~state[1] & (state[2] < budget) & (memory < 10 * _SHORT_MEMORY)
 
     # The target is recurrent, so from there the transient states stay exactly 0.
     start = target.astype(float), jnp.bool_(False), jnp.int32(0), jnp.zeros(num_states)
@@ -65,7 +65,7 @@ def _extrapolated(mass: PerState, change: PerState, before: PerState) -> tuple[P
     return jnp.where(is_steady, ahead / ahead.sum(), mass), jnp.where(is_steady, 0, change)
 
 
-def _memory(chain: Chain, target: StateMask) -> Scalar:
+def _memory(chain: Chain, target: StateMask, most_steps: int) -> Scalar:
     """k / δ, where δ is the least chance of reaching `target` within k steps."""
     type State = tuple[PerState, Count]
 
@@ -73,7 +73,7 @@ def _memory(chain: Chain, target: StateMask) -> Scalar:
         return jnp.where(target, 1, chain.expect(state[0])), state[1] + 1
 
     def goes_on(state: State) -> Flag:
-        return (state[1] >= _SHORT_MEMORY * min_of(state[0])) & (state[1] < _MOST_STEPS_TO_REACH)
+        return (state[1] >= _SHORT_MEMORY * min_of(state[0])) & (state[1] < most_steps)
 
     chances, steps = lax.while_loop(goes_on, extend, (target.astype(float), jnp.int32(1)))
     return steps / min_of(chances)

@@ -47,6 +47,8 @@ def _in_pieces(batch: Batch, platform: Platform) -> Optimum:
 
 
 def _route(batch: Batch, platform: Platform) -> Optimum:
+    # Or XLA would make a float64 copy of a float32 model for each shape in which it is read.
+    batch = lax.optimization_barrier(batch)
     job = batch.tree
     discount, chunk = job.bellman.discount, tuning.searches_together(job.bellman.kernel)
     is_near_one = discount.near_one and not discount.is_traced

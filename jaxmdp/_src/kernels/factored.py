@@ -158,8 +158,7 @@ class Factored(Storage):
         return jax.jit(Table.settle)(table, jnp.ones(self.shape), moves).entries()
 
     def mix(self, weights: PerAction) -> Matrix:
-        identity = jnp.eye(self.shape[0])
-        rows = jax.vmap(self.then.expect, 1, 1)(identity)
+        identity, rows = jnp.eye(self.shape[0]), self.then.matrix()
         if self.after.shape[1:] == (1, 1):
             moves = weights * self.lottery.probabilities[:, 0] * take(rows, self.after[:, 0, 0])
         else:

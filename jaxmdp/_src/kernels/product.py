@@ -78,6 +78,8 @@ class Stage(NamedTuple):
         return jax.vmap(jax.vmap(function, 1, 1))(*map(self._shaped, vectors)).ravel()
 
     def _multiply(self, matrix: Array, vector: Array) -> Array:
+        if self.before == self.behind == 1:
+            return matmul(matrix, vector)
         if self.behind == 1:
             return matmul(vector.reshape(self.before, -1), matrix.T).ravel()
         return matmul(matrix, self._shaped(vector)).ravel()
@@ -117,6 +119,12 @@ class Product:
 
     def expect(self, values: PerState) -> PerRow:
         return reduce(lambda x, stage: stage.expect(x), reversed(self.stages()), values)
+
+    def matrix(self) -> Float[Array, "U S"]:
+        [factor, *others] = self.factors
+        if isinstance(factor, Dense) and not others:
+            return factor.probabilities[:, 0]
+        return jax.vmap(self.expect, 1, 1)(jnp.eye(math.prod(self.columns)))
 
     def push(self, mass: PerRow) -> PerState:
         return reduce(lambda x, stage: stage.push(x), self.stages(), mass)

@@ -23,17 +23,10 @@ from jaxmdp._src.support.types import Count, Flag
 
 def solve_batch(batch: Batch, options: Options, platform: Platform) -> Attempt:
     """Solve a batch of `Task`s. A member that no solver certifies is NaN."""
+    batch = _with_chain_mixed(batch) if platform.may_defer else batch
     system = batch.tree.system
     if not (platform.may_defer and system.discount.is_traced):
         return _solve_by_plan(batch, options, platform)
-    if system.kernel.is_dense and not batch.axes_of((system.kernel, system.policy)):
-        # Outside the branches, XLA mixes the chain once for a solve and its derivative.
-        kernel, policy = batch[0].system.kernel.collapsed(batch[0].system.policy)
-        kernel, policy = jax.tree.map(
-            lambda x: jnp.expand_dims(x, range(len(batch.sizes))), (kernel, policy)
-        )
-        system = replace(system, kernel=kernel, policy=policy)
-        batch = replace(batch, tree=batch.tree._replace(system=system))
     usual = replace(system, discount=system.discount.below_one(), recurrent=None, exits=None)
     usual_batch, size = (
         replace(batch, tree=batch.tree._replace(system=usual)),
@@ -45,6 +38,20 @@ def solve_batch(batch: Batch, options: Options, platform: Platform) -> Attempt:
         lambda: platform.deferred(_solve_by_plan, batch.types_of(like), batch, options),
         lambda: _solve_by_plan(usual_batch, options, platform),
     )
+
+
+def _with_chain_mixed(batch: Batch) -> Batch:
+    """Outside all branches, XLA mixes a lone dense chain once, and makes no float64 copy of P."""
+    system = batch.tree.system
+    if not system.kernel.is_dense or batch.axes_of((system.kernel, system.policy)):
+        return batch
+    first = batch[0].system
+    kernel, policy = jax.tree.map(
+        lambda leaf: jnp.expand_dims(leaf, range(len(batch.sizes))),
+        first.kernel.collapsed(first.policy),
+    )
+    system = replace(system, kernel=kernel, policy=policy)
+    return replace(batch, tree=batch.tree._replace(system=system))
 
 
 def _solve_by_plan(batch: Batch, options: Options, platform: Platform) -> Attempt:

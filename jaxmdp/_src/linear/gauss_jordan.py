@@ -5,6 +5,7 @@ and never 1 minus what stays. So every entry keeps its relative accuracy, at any
 """
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
@@ -17,11 +18,17 @@ type Matrices = Float[Array, "rows columns *B"]
 type Vectors = Float[Array, "S *B"]
 
 
-def with_leaks(moves: Matrices, leaks: Vectors, size: int) -> Matrices:
-    """[γP, leaks], padded to `size` with states that end at once."""
-    padding, batch = [(0, size - len(leaks))], [(0, 0)] * (leaks.ndim - 1)
-    leaks = jnp.pad(leaks, padding + batch, constant_values=1)
-    return jnp.concatenate([jnp.pad(moves, 2 * padding + batch), leaks[:, None]], axis=1)
+def with_leaks(
+    moves: Matrices, leaks: Vectors, size: int, rows: int = 0, columns: int = 0
+) -> Matrices:
+    """[γP, leaks], padded to `size` with states that end at once, and then with zeros."""
+    extra, batch = size - len(leaks), [(0, 0)] * (leaks.ndim - 1)
+    leaks = jnp.pad(leaks, [(0, extra), *batch], constant_values=1)
+    # XLA joins arrays one number at a time, but pads and updates them in vectors.
+    table = jnp.pad(
+        lax.optimization_barrier(moves), [(0, extra + rows), (0, extra + 1 + columns), *batch]
+    )
+    return table.at[:size, size].set(leaks)
 
 
 def invert(moves: Matrices, leaks: Vectors, width: int) -> Matrices:
@@ -38,12 +45,12 @@ def invert_and_solve(
     moves: Matrices, leaks: Vectors, rhs: Vectors, width: int, transpose: bool
 ) -> tuple[Matrices, Vectors]:
     """`invert`, and a solution. Unlike a product with the inverse, it keeps close values apart."""
-    size, batch = len(leaks), [(0, 0)] * (leaks.ndim - 1)
+    size = len(leaks)
     padded = size + -size % width
-    rhs = jnp.pad(rhs, [(0, padded + transpose - size), *batch])
-    parts = [with_leaks(moves, leaks, padded), jnp.expand_dims(rhs, int(not transpose))]
-    table = _eliminate(jnp.concatenate(parts, int(not transpose)), padded, width)
-    return table[:size, :size], table[-1, :size] if transpose else table[:size, -1]
+    place = np.s_[-1, :size] if transpose else np.s_[:size, -1]
+    table = with_leaks(moves, leaks, padded, int(transpose), int(not transpose))
+    table = _eliminate(table.at[place].set(rhs), padded, width)
+    return table[:size, :size], table[place]
 
 
 def _eliminate(table: Matrices, size: int, width: int) -> Matrices:

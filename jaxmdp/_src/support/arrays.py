@@ -151,9 +151,10 @@ def cast_floats(tree: PyTree, dtype: Any) -> PyTree:
 
 def matmul(left: Float[Array, "..."], right: Float[Array, "..."]) -> Float[Array, "..."]:
     """A product that accelerators may not round to TF32 or bfloat16."""
-    # A CPU never does, and asking it not to costs ten times the time in jaxlib 0.12.
+    # A CPU never does, and asking it not to, as JAX's setting may, takes ten times as long.
     exact = partial(jnp.matmul, precision=lax.Precision.HIGHEST)
-    return lax.platform_dependent(left, right, cpu=jnp.matmul, default=exact)
+    plain = partial(jnp.matmul, precision=lax.Precision.DEFAULT)
+    return lax.platform_dependent(left, right, cpu=plain, default=exact)
 
 
 def dot(left: Float[Array, "N"], right: Float[Array, "N"]) -> Float[Array, ""]:
