@@ -144,3 +144,15 @@ def test_final_values_and_their_gradient():
         value, slope = jax.value_and_grad(ours)(final)
         assert_allclose(value, induction(final, choose))
         assert_allclose(slope, gradient(lambda last, c=choose: induction(last, c), final))
+
+
+def test_the_slope_in_gamma_of_a_transient_states_visits(float32):
+    """State 0 stays with probability ½, so it has 1 / (1 − γ / 2) visits."""
+    mdp = jm.MDP([[[0.25, 0.75], [0.75, 0.25]], [[0, 1]] * 2], [1, 0], initial=0)
+
+    def visits(gamma):
+        return jm.state_occupancy(mdp, gamma, jm.Softmax(np.zeros((2, 2))), normalize=False)[0]
+
+    for slope in jax.jacfwd(visits), jax.grad(visits):
+        for gamma in np.float32([0.9999, 0.99999, 0.999999]):
+            np.testing.assert_allclose(slope(gamma), 0.5 / (1 - float(gamma) / 2) ** 2, 1e-6)

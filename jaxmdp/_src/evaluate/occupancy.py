@@ -1,5 +1,8 @@
 """Where a policy spends its time."""
 
+from functools import partial
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -7,12 +10,12 @@ from jaxtyping import Array, Float
 
 from jaxmdp._src.bellman.problem import Problem
 from jaxmdp._src.evaluate.horizon import distributions, occupancy_within
-from jaxmdp._src.linear import solve
+from jaxmdp._src.linear import Discount, solve
 from jaxmdp._src.linear.inverse import inverse
 from jaxmdp._src.model import MDP, Model
 from jaxmdp._src.support.arrays import default_float, is_traced
 from jaxmdp._src.support.checks import check_count, check_fits
-from jaxmdp._src.support.derivatives import with_derivative
+from jaxmdp._src.support.derivatives import is_zero, with_derivative
 from jaxmdp._src.support.entry import entry_point
 from jaxmdp._src.support.types import Input, Matrix, PerAction, PerState
 
@@ -174,7 +177,19 @@ def _conserved(problem: Problem, occupancy: Array, normalize: bool) -> Array:
     total = model.initial.sum() / (1 if normalize else complement)
     total += discount.gamma * (occupancy * excess).sum() / complement
     shares = lax.stop_gradient(jnp.where(discount.is_one, 0, occupancy / total))
-    return with_derivative(occupancy, occupancy + shares * (total - occupancy.sum()))
+    return _unless_gamma_moves(occupancy, occupancy + shares * (total - occupancy.sum()), discount)
+
+
+@jax.custom_jvp
+def _unless_gamma_moves(plain: Array, conserved: Array, discount: Discount) -> Array:
+    """γ changes the total by 1 / (1 − γ)², whose rounding would swamp the transient states."""
+    return plain
+
+
+@partial(_unless_gamma_moves.defjvp, symbolic_zeros=True)
+def _unless_gamma_moves_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    change = tangents[1] if is_zero(tangents[2].given) else tangents[0]
+    return _unless_gamma_moves(*primals), jnp.zeros_like(primals[0]) if is_zero(change) else change
 
 
 @entry_point(static_argnames="normalize", work=Problem.horizon_work)
