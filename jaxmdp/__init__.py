@@ -24,7 +24,8 @@ from jaxmdp._src.importers.environment import from_gymnasium
 from jaxmdp._src.importers.transition_table import from_table
 from jaxmdp._src.linear.inspection import solver_plans
 from jaxmdp._src.model import MDP, MRP, Sparse
-from jaxmdp._src.model.policy import Softmax, policy_from_occupancy, softmax_policy
+from jaxmdp._src.model.occupancy_policy import policy_from_occupancy
+from jaxmdp._src.model.policy import Softmax, softmax_policy
 from jaxmdp._src.model.products import expect, push
 from jaxmdp._src.model.stacking import stack
 from jaxmdp._src.model.structure import Kronecker, PostDecision

@@ -8,7 +8,7 @@ from jax import lax
 from jaxmdp._src.average.classes import Classes
 from jaxmdp._src.average.limit import with_good_anchors
 from jaxmdp._src.average.long_run_derivatives import Inputs, Terms, differentiable
-from jaxmdp._src.average.power_iteration import power_iteration
+from jaxmdp._src.average.power_iteration import MOST_STEPS, power_iteration
 from jaxmdp._src.bellman.dead_ends import can_reach
 from jaxmdp._src.bellman.problem import Problem, numerical_failure
 from jaxmdp._src.linear.solvers.richardson import affordable_backups
@@ -146,8 +146,8 @@ def _evaluate(inputs: Inputs) -> tuple[Terms, Classes]:
     if rewards is not None or (len(zeros) < 2 * ITERATE_FROM if kernel.is_dense else is_factorable):
         return by_solving()
     # Products may find the distribution without the graph search, and sooner than an elimination.
-    budget = [affordable_backups(len(zeros), is_dense=True)] * kernel.is_dense
-    mass, is_certified = power_iteration(kernel.under(policy), *budget)
+    budget = affordable_backups(len(zeros), is_dense=True) if kernel.is_dense else MOST_STEPS
+    mass, is_certified = power_iteration(kernel.under(policy), budget)
     states = jnp.arange(len(mass), dtype=jnp.int32)
     found = [mass * initial.sum()], Classes(mass > 0, states == mass.argmax(), 0 * states)
     return lax.cond(any_in_batch(~is_certified), by_solving, lambda: found)

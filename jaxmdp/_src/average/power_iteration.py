@@ -17,7 +17,7 @@ from jaxmdp._src.support.types import Count, Flag, PerState, Scalar, StateMask
 
 _STRIDE = 16
 """The products between two checks."""
-_MOST_STEPS_TO_REACH, _MOST_STEPS = 1024, 16384
+_MOST_STEPS_TO_REACH, MOST_STEPS = 1024, 16384
 _SHORT_MEMORY = 1e4
 """A k / δ this small leaves the proof a hundred times the rounding of a residual."""
 _UNDERFLOW = 1e-300
@@ -25,7 +25,7 @@ _ALIGNED = 0.9999
 """The squared cosine from which two changes are taken to come from one slow mode."""
 
 
-def power_iteration(chain: Chain, budget: int = _MOST_STEPS) -> tuple[PerState, Flag]:
+def power_iteration(chain: Chain, budget: int = MOST_STEPS) -> tuple[PerState, Flag]:
     """The distribution, and whether it is certified. It is not if the chain is slow or periodic."""
     num_states = chain.kernel.shape[0]
 

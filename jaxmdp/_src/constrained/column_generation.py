@@ -23,7 +23,7 @@ from jaxmdp._src.constrained.mixture import MasterProgram, Mixture, PerCost
 from jaxmdp._src.control.solve import solve
 from jaxmdp._src.evaluate.occupancy import occupancy
 from jaxmdp._src.model import MDP
-from jaxmdp._src.model.policy import policy_from_occupancy
+from jaxmdp._src.model.occupancy_policy import policy_from_occupancy
 from jaxmdp._src.support.arrays import to_device
 from jaxmdp._src.support.checks import ConvergenceError
 from jaxmdp._src.support.types import Input

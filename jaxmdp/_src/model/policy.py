@@ -1,4 +1,4 @@
-"""Policies: checking them against a model, and making them from logits or an occupancy."""
+"""Policies: checking them against a model, and making them from logits."""
 
 from typing import Any
 
@@ -7,9 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxmdp._src.kernels.kernel import over_actions
-from jaxmdp._src.model.alignment import aligned, check_one_order
+from jaxmdp._src.model.alignment import aligned
 from jaxmdp._src.model.constructors import MDP
-from jaxmdp._src.model.labels import Labels
 from jaxmdp._src.model.process import Model, check_model
 from jaxmdp._src.support.arrays import (
     as_array,
@@ -21,18 +20,13 @@ from jaxmdp._src.support.arrays import (
     sum_rows,
 )
 from jaxmdp._src.support.checks import (
-    check_entries,
-    check_not_negative,
     check_shape,
-    poison,
-    read_flags,
     require,
 )
 from jaxmdp._src.support.derivatives import constant, with_derivative
 from jaxmdp._src.support.entry import entry_point
 from jaxmdp._src.support.probabilities import (
     clean_probabilities,
-    clip_rounding,
     is_clean,
     policy_tolerance,
     rounding,
@@ -317,42 +311,3 @@ def _masked_softmax(logits: PerAction, legal: PerAction, keep_tiny: bool) -> Per
     # The select stops the infinite slope of a caller's log(0) from reaching the logits.
     policy = jnp.where(legal, weights / over_actions("sum", jnp.positive, weights)[..., None], 0)
     return at_least_subnormal(policy, gaps > -jnp.inf) if keep_tiny else policy
-
-
-def policy_from_occupancy(occupancy: Input, *, action_mask: Input = None) -> PerAction:
-    """π(a | s) = ρ(s, a) / Σ_a ρ(s, a), and uniform over legal actions where s is never visited.
-
-    Args:
-        occupancy: ρ, (S, A). It need not be normalised.
-        action_mask: (S, A), True where an action is legal. By default all are.
-
-    Returns:
-        Probabilities (S, A).
-
-    Raises:
-        ValueError: if an entry is negative, not finite, or on a masked action.
-
-    Example:
-        >>> policy_from_occupancy([[0.25, 0.75], [0, 0]]).tolist()
-        [[0.25, 0.75], [0.5, 0.5]]
-    """
-    check_one_order(Labels(), {"occupancy": occupancy, "action_mask": action_mask})
-    mass = as_floats(occupancy, "occupancy")
-    if mass.ndim != 2:
-        raise ValueError(f"occupancy must have shape (S, A), not {mass.shape}.")
-    mass = clip_rounding(mass, mass.shape[1])
-    legal, valid = read_flags(
-        np.ones(mass.shape, bool) if action_mask is None else action_mask, "action_mask"
-    )
-    check_shape(legal, "action_mask", mass.shape)
-    valid &= check_not_negative(mass, "occupancy")
-    valid &= check_entries(
-        mass, "occupancy", legal | (mass == 0), "0, as action_mask rules out that action"
-    )
-    valid &= require(
-        legal.any(axis=1), lambda s: f"action_mask leaves no legal action in state {s}."
-    )
-    xp = namespace(mass, legal)
-    mass = xp.where(legal, mass, 0)
-    weights = xp.where(mass.sum(axis=1, keepdims=True) > 0, mass, legal.astype(mass.dtype))
-    return poison(jnp.asarray(weights / weights.sum(axis=1, keepdims=True), float), valid)
